@@ -1,0 +1,1 @@
+"""Sequence memory: recurrences with a state of constant size."""
