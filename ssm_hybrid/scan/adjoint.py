@@ -1,0 +1,112 @@
+"""A hand-written backward pass that, unlike `jax.custom_vjp`, leaves forward mode working.
+
+The function's derivative is one opaque linear operation. Evaluated, it is the ordinary JVP;
+transposed, which is what `jax.grad` does to it, it is the hand-written pass.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+Arrays = Sequence[Any]
+LinearMap = Callable[[Arrays, Arrays], Arrays]
+
+
+def with_backward(
+    function: Callable[[Any], Any],
+    forward: Callable[[Any], tuple[Any, Any]],
+    backward: Callable[[Any, Any, Any], Any],
+) -> Callable[[Any], Any]:
+    """Gives `function`, from one pytree to another, a backward pass.
+
+    `forward(inputs)` returns `(function(inputs), saved)`. `backward(inputs, saved, cotangents)`
+    returns the inputs' cotangents, with `None` for integer and boolean inputs.
+    """
+    wrapped = jax.custom_jvp(function)
+
+    @wrapped.defjvp
+    def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+        outputs, saved = forward(*primals)
+        results, result_tree = jax.tree.flatten(outputs)
+        known, known_tree = jax.tree.flatten((outputs, *primals, saved))
+        nonzero, tangent_tree = jax.tree.flatten(inexact_only(*primals, *tangents))
+
+        def push(known: Arrays, tangents: Arrays) -> Arrays:
+            _, inputs, _ = known_tree.unflatten(known)
+            moving, restricted = restrict_to_inexact(function, inputs)
+            return jax.tree.leaves(
+                jax.jvp(restricted, (moving,), (tangent_tree.unflatten(tangents),))[1]
+            )
+
+        def pull(known: Arrays, cotangents: Arrays) -> Arrays:
+            _, inputs, saved = known_tree.unflatten(known)
+            return jax.tree.leaves(backward(inputs, saved, result_tree.unflatten(cotangents)))
+
+        changes = _derivative.bind(
+            *known, *nonzero, push=push, pull=pull, n_known=len(known), n_out=len(results)
+        )
+        return outputs, result_tree.unflatten(changes)
+
+    return wrapped
+
+
+def inexact_only(like: Any, tree: Any) -> Any:
+    """`tree`, with `None` wherever `like` holds integers or booleans."""
+    return jax.tree.map(
+        lambda x, y: y if jax.dtypes.issubdtype(x.dtype, jax.numpy.inexact) else None, like, tree
+    )
+
+
+def restrict_to_inexact(function: Callable[[Any], Any], inputs: Any) -> tuple[Any, Callable]:
+    """The differentiable part of `inputs`, and `function` as a function of that part alone."""
+
+    def restricted(moving: Any) -> Any:
+        return function(jax.tree.map(lambda x, y: x if y is None else y, inputs, moving))
+
+    return inexact_only(inputs, inputs), restricted
+
+
+# Operands are `n_known` constants, of which the first `n_out` have the types of the results,
+# followed by the tangents in which the operation is linear.
+_derivative = Primitive("scan_derivative")
+_derivative.multiple_results = True
+
+
+def _evaluate(*operands: Any, push: LinearMap, n_known: int, **_: Any) -> Arrays:
+    return push(operands[:n_known], operands[n_known:])
+
+
+def _transpose(cotangents: Arrays, *operands: Any, pull: LinearMap, n_known: int, **_: Any) -> list:
+    known = operands[:n_known]
+    pulled = pull(known, [ad.instantiate_zeros(x) for x in cotangents])
+    linear = zip(operands[n_known:], pulled, strict=True)
+    return [None] * n_known + [y if ad.is_undefined_primal(x) else None for x, y in linear]
+
+
+def _differentiate(operands: Arrays, tangents: Arrays, **params: Any) -> Any:
+    moving, restricted = restrict_to_inexact(lambda x: _evaluate(*x, **params), list(operands))
+    changes = jax.tree.map(
+        lambda _, change: ad.instantiate_zeros(change),
+        moving,
+        [None if x is None else change for x, change in zip(moving, tangents, strict=True)],
+    )
+    return jax.jvp(restricted, (moving,), (changes,))
+
+
+def _batch(
+    operands: Arrays, axes: Arrays, *, push: LinearMap, pull: LinearMap, **counts: int
+) -> tuple[Arrays, list[int]]:
+    operands = jax.vmap(lambda *x: x, tuple(axes))(*operands)
+    results = _derivative.bind(*operands, push=jax.vmap(push), pull=jax.vmap(pull), **counts)
+    return results, [0] * len(results)
+
+
+_derivative.def_impl(_evaluate)
+_derivative.def_abstract_eval(lambda *types, n_out, **_: types[:n_out])
+mlir.register_lowering(_derivative, mlir.lower_fun(_evaluate))
+ad.primitive_transposes[_derivative] = _transpose
+ad.primitive_jvps[_derivative] = _differentiate
+batching.primitive_batchers[_derivative] = _batch

@@ -1,0 +1,106 @@
+"""Seeded inputs for the five functions, and their comparison with the float64 loops."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ssm_hybrid import scan
+from tests.scan import oracle
+
+AFFINE = ("linear_scan", "matrix_scan")
+CHUNKED = ("linear_attention", "delta_rule", "delta_product")
+METHODS = ("sequential", "associative")
+
+
+def make(name, *, B=2, T=11, H=2, G=None, K=4, V=3, n=2, decay=None, extras="", seed=0):
+    """`decay` is "scalar", "channel" or "complex"; `extras` may name state, mask and segments."""
+    rng = np.random.default_rng(seed)
+
+    def normal(*shape):
+        x = rng.standard_normal(shape, np.float32)
+        return x + 1j * rng.standard_normal(shape, np.float32) if decay == "complex" else x
+
+    if name == "linear_scan":
+        a = normal(B, T, H, K)
+        x = {"a": a / (0.1 + abs(a)), "b": normal(B, T, H, K)}
+    elif name == "matrix_scan":
+        x = {"A": 0.98 * np.linalg.qr(normal(B, T, H, K, K))[0], "b": normal(B, T, H, K)}
+    else:
+        factors = (n,) if name == "delta_product" else ()
+        k = normal(B, T, *factors, G or H, K)
+        x = {"q": normal(B, T, G or H, K), "k": k / np.linalg.norm(k, axis=-1, keepdims=True)}
+        x["v"] = normal(B, T, *factors, H, V)
+        if name != "linear_attention":
+            x["beta"] = np.clip(1 + normal(B, T, *factors, H), 0, 2)
+        if decay:
+            x["log_decay"] = -0.2 * abs(normal(B, T, H, *([K] if decay == "channel" else [])))
+    if "state" in extras:
+        x["initial_state"] = normal(B, H, K) if name in AFFINE else normal(B, H, K, V)
+    if "mask" in extras:
+        x["mask"] = rng.random((B, T)) < 0.7
+    if "segments" in extras:
+        x["segment_ids"] = (np.cumsum(rng.random((B, T)) < 0.15, axis=1) % 2).astype(np.int32)
+    return x
+
+
+def full(name, **sizes):
+    """Inputs that use every option at once."""
+    decay = None if name in AFFINE else "scalar"
+    return make(name, **{"decay": decay, "extras": "state mask segments"} | sizes)
+
+
+def split(inputs):
+    """(the differentiable inputs, the rest)."""
+    fixed = {name: inputs[name] for name in ("mask", "segment_ids") if name in inputs}
+    return {name: x for name, x in inputs.items() if name not in fixed}, fixed
+
+
+def cotangents_for(name, inputs):
+    """Random, and exactly representable in the dtypes of the results."""
+    rng = np.random.default_rng(1)
+    if name in AFFINE:
+        dtype = jnp.result_type(*split(inputs)[0].values())
+        shapes = inputs["b"].shape, inputs["b"][:, 0].shape
+    else:
+        (B, T, _, K), (H, V) = inputs["q"].shape, inputs["v"].shape[-2:]
+        dtype, shapes = inputs["v"].dtype, ((B, T, H, V), (B, H, K, V))
+    phase = 0.5 + 1j if jnp.issubdtype(dtype, jnp.complexfloating) else 1
+    return tuple(phase * rng.integers(-64, 65, shape) / 32 for shape in shapes)
+
+
+def pull_back(function, inputs, cotangents):
+    """(outputs, final state, gradients) of `function(**inputs)`."""
+    moving, fixed = split(inputs)
+    results, pullback = jax.vjp(lambda x: function(**x, **fixed), moving)
+    cotangents = tuple(
+        jnp.zeros_like(r) + c.astype(r.dtype) for r, c in zip(results, cotangents, strict=True)
+    )
+    return *results, pullback(cotangents)[0]
+
+
+@functools.cache
+def compiled(function, **options):
+    return jax.jit(functools.partial(pull_back, functools.partial(function, **options)))
+
+
+def check(name, inputs, function=None, tolerance=1e-5, **options):
+    """Compares outputs, state and every gradient with the float64 loop; returns the three."""
+    cotangents = cotangents_for(name, inputs)
+    actual = compiled(function or getattr(scan, name), **options)(inputs, cotangents)
+    assert_close(actual, oracle.solve(name, inputs, *cotangents), tolerance)
+    return actual
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Each array's error is within `tolerance` of its norm."""
+
+    def compare(path, got, wanted):
+        got, wanted, where = oracle.widen(got), oracle.widen(wanted), jax.tree_util.keystr(path)
+        assert got.shape == wanted.shape, where
+        error, norm = np.linalg.norm(got - wanted), np.linalg.norm(wanted)
+        # The floor is where float32 underflows.
+        assert error <= tolerance * norm + 1e-30, f"{where}: error {error:.2e}, norm {norm:.2e}"
+
+    jax.tree_util.tree_map_with_path(compare, actual, expected)
