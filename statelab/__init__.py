@@ -1,0 +1,52 @@
+"""Seed-sweep studies of what a sequence model can remember and compose.
+
+>>> import statelab
+>>> sorted(statelab.studies())[0]
+'ncr'
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from statelab.launch.analysis.claims import Claim, Verdict
+    from statelab.launch.loading import load
+    from statelab.launch.recipe import Recipe
+    from statelab.launch.reporting import report
+    from statelab.launch.running import run
+    from statelab.launch.status import status
+    from statelab.launch.studies import studies
+    from statelab.launch.study import Cell, Study, Trained
+
+__all__ = [
+    "Cell",
+    "Claim",
+    "Recipe",
+    "Study",
+    "Trained",
+    "Verdict",
+    "load",
+    "report",
+    "run",
+    "status",
+    "studies",
+]
+
+# Names load on first use, so that `statelab --help` does not wait for JAX.
+_HOMES = {
+    "analysis.claims": ("Claim", "Verdict"),
+    "loading": ("load",),
+    "recipe": ("Recipe",),
+    "reporting": ("report",),
+    "running": ("run",),
+    "status": ("status",),
+    "studies": ("studies",),
+    "study": ("Cell", "Study", "Trained"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"statelab.launch.{module}"), name)
+    raise AttributeError(f"module 'statelab' has no attribute {name!r}")

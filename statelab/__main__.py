@@ -1,0 +1,3 @@
+from statelab.launch.cli import main
+
+main()

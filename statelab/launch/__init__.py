@@ -1,0 +1,1 @@
+"""Running studies and judging their results."""

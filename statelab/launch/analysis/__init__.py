@@ -1,0 +1,1 @@
+"""Claims, seals and reports over result rows. Nothing here imports JAX."""

@@ -1,0 +1,90 @@
+"""Claims: pure rules over result rows."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+
+class Verdict(NamedTuple):
+    label: str
+    detail: str = ""
+
+
+class Incomplete(Exception):
+    """Raised inside a rule when rows that it needs are missing."""
+
+
+class Vacuous(Exception):
+    """Raised inside a rule when its precondition fails, so that no label would mean anything."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    name: str
+    rule: Callable[[pd.DataFrame], Verdict]
+    threshold: str = ""
+    source: str = ""
+    per: Sequence[str] = ()  # conditions that are judged apart
+    only: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those where it applies
+    # The published verdict and figure, by the values of `per`.
+    published: Mapping[tuple, str] = dataclasses.field(default_factory=dict)
+
+    def verdict(self, rows: pd.DataFrame) -> Verdict:
+        try:
+            return self.rule(rows)
+        except Incomplete as reason:
+            return Verdict("incomplete", str(reason))
+        except Vacuous as reason:
+            return Verdict("vacuous", str(reason))
+
+
+def judge(claim: Claim, rows: pd.DataFrame, apart: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+    """The claim's verdict for each value of its conditions, and of the `apart` columns."""
+    for conditions, part in split(select(rows, **claim.only), [*claim.per, *apart]):
+        label, detail = claim.verdict(part)
+        yield {
+            "claim": claim.name,
+            "conditions": conditions,
+            "verdict": label,
+            "detail": detail,
+            "published": claim.published.get(tuple(conditions[name] for name in claim.per), ""),
+            "threshold": claim.threshold,
+            "source": claim.source,
+        }
+
+
+def split(rows: pd.DataFrame, columns: Sequence[str]) -> Iterator[tuple[dict, pd.DataFrame]]:
+    if columns:
+        for values, part in rows.groupby(list(columns), dropna=False):
+            yield dict(zip(columns, (None if pd.isna(v) else v for v in values), strict=True)), part
+    elif len(rows):
+        yield {}, rows
+
+
+def select(rows: pd.DataFrame, **values: Any) -> pd.DataFrame:
+    for column, value in values.items():
+        rows = rows[rows[column].isin([value])] if column in rows else rows[:0]
+    return rows
+
+
+def by_seed(
+    rows: pd.DataFrame, arm: str, metric: str, column: str = "value", **conditions: Any
+) -> pd.Series:
+    """The metric for every seed of the arm, dead ones included; Incomplete if one lacks it."""
+    of_arm = select(rows, arm=arm)
+    if of_arm.empty:
+        raise Incomplete(f"there are no results for {arm}")
+    found = select(of_arm, metric=metric, **conditions).set_index("seed")
+    what = " ".join([metric, *(f"{name}={value}" for name, value in conditions.items())])
+    if missing := sorted(set(of_arm["seed"]) - set(found.index)):
+        raise Incomplete(f"{arm} lacks {what} for seeds {', '.join(map(str, missing))}")
+    if not found.index.is_unique:
+        raise ValueError(f"{arm} has several rows of {what} for one seed; name more conditions")
+    return found[column].sort_index()
+
+
+def median(values: pd.Series, dead: float) -> float:
+    """The median over all seeds, where a seed with no finite value counts as `dead`."""
+    return float(values.fillna(dead).median())

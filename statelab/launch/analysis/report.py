@@ -1,0 +1,116 @@
+"""Writes results.csv, verdict.json and a self-contained report.html."""
+
+import base64
+import dataclasses
+import io
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jinja2
+import matplotlib
+import pandas as pd
+from etils import epath
+
+from statelab.launch.analysis.claims import Claim, judge, select, split
+from statelab.launch.analysis.plots import STYLE, loss_figures
+from statelab.launch.analysis.results import Figure, Results, pick_best
+from statelab.launch.files import to_json, write_file, write_json
+from statelab.launch.store import describe, folder_name
+from statelab.launch.terminal import print_table, stdout
+
+Draw = Callable[[Results], Iterable[Figure]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    path: epath.Path  # of report.html
+    rows: pd.DataFrame = dataclasses.field(repr=False)  # as in results.csv
+    verdicts: list[dict[str, Any]] = dataclasses.field(repr=False)
+    selection: list[str] = dataclasses.field(repr=False)  # how swept hyperparameters were picked
+    diverged: list[str] = dataclasses.field(repr=False)
+    departures: list[str] = dataclasses.field(repr=False)  # from the published protocol
+
+    def print(self) -> None:
+        if self.verdicts:
+            print_table(
+                ["Claim", "Verdict", "Measured", "Published"],
+                [(_heading(v), v["verdict"], v["detail"], v["published"]) for v in self.verdicts],
+            )
+        lines = [f"Picked {choice}" for choice in self.selection]
+        lines += [f"Diverged, and kept in the medians: {name}" for name in self.diverged]
+        if self.departures:
+            lines.append("This is not the published protocol; the report lists the departures.")
+        stdout.print("\n".join([*lines, f"Report: {self.path}"]), soft_wrap=True)
+
+
+def build_report(
+    title: str,
+    results: Results,
+    claims: Sequence[Claim],
+    draw: Draw,
+    departures: list[str],
+    folder: epath.Path,
+) -> Report:
+    best, selection = pick_best(results)
+    verdicts = [verdict for claim in claims for verdict in judge(claim, best.rows, best.varied)]
+    cell = [*results.conditions, *results.varied]
+    diverged = [
+        f"seed {row['seed']} of {describe(row['arm'], {name: row[name] for name in cell})}"
+        for row in select(results.rows, metric="diverged", value=1).to_dict("records")
+    ]
+    rows = results.rows[results.rows["metric"] != "pending"]
+    findings = {
+        "verdicts": json.loads(to_json(verdicts)),
+        "selection": selection,
+        "diverged": diverged,
+        "departures": departures,
+    }
+    write_json(folder / "verdict.json", findings)
+    write_file(folder / "results.csv", _csv(rows).encode())
+
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        images = list(_images(best, draw, folder / "figures"))
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    page = templates.get_template("report.html.jinja").render(
+        title=title,
+        images=images,
+        heading=_heading,
+        pending=len(results.rows) - len(rows),
+        **findings,
+    )
+    write_file(folder / "report.html", page.encode())
+    return Report(folder / "report.html", rows, **findings)
+
+
+def _heading(verdict: dict[str, Any]) -> str:
+    conditions = (f"{name}={value}" for name, value in verdict["conditions"].items())
+    return ", ".join([verdict["claim"], *conditions])
+
+
+def _images(results: Results, draw: Draw, folder: epath.Path) -> Iterator[dict[str, str]]:
+    """Each figure, for each combination of conditions that has a finished seed."""
+    apart = [*results.conditions, *results.varied]
+    for where, rows in split(results.rows[results.rows["metric"] != "pending"], apart):
+        part = results.where(rows[["arm", "seed", *apart]].drop_duplicates())
+        for name, caption, drawing in [*draw(part), *loss_figures(part)]:
+            png = io.BytesIO()
+            drawing.savefig(png, format="png", dpi=120)
+            write_file(folder / f"{folder_name(name, where)}.png", png.getvalue())
+            encoded = base64.b64encode(png.getvalue()).decode()
+            yield {
+                "title": describe(name, where).replace(",", ", "),
+                "caption": caption,
+                "png": encoded,
+            }
+
+
+def _csv(rows: pd.DataFrame) -> str:
+    """A spreadsheet would run text that starts like a formula; a leading quote keeps it text."""
+
+    def inert(value: Any) -> Any:
+        risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{value}" if risky else value
+
+    text = {name: rows[name].map(inert) for name in rows.select_dtypes(exclude="number")}
+    return rows.assign(**text).rename(columns=inert).to_csv(index=False)

@@ -1,0 +1,120 @@
+"""The results of one or more workdirs as tidy tables, and the choice among swept values."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import matplotlib.figure
+import numpy as np
+import pandas as pd
+
+from statelab.launch.analysis import seals
+from statelab.launch.analysis.claims import median, select, split
+from statelab.launch.errors import InputError
+from statelab.launch.files import read_json
+from statelab.launch.store import Workdir, describe, each_seed, without_conditions
+
+HYPERPARAMETERS = ("train.", "model.")
+
+
+class Figure(NamedTuple):
+    name: str
+    caption: str
+    drawing: matplotlib.figure.Figure
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """Each table has the columns `arm`, `seed`, the `conditions`, and the `varied` keys."""
+
+    rows: pd.DataFrame  # metric, value, ...; an unfinished seed has the one metric "pending"
+    losses: pd.DataFrame  # step, loss
+    predictions: pd.DataFrame  # prediction, as it was sealed
+    conditions: list[str]  # of the cells, such as K
+    varied: list[str]  # config keys that differ between cells, such as train.lr
+
+    def where(self, chosen: pd.DataFrame) -> "Results":
+        """The part that matches some row of `chosen`."""
+        tables = (table.merge(chosen) for table in (self.rows, self.losses, self.predictions))
+        return Results(*tables, self.conditions, self.varied)
+
+
+def read_results(workdirs: Sequence[Workdir]) -> Results:
+    manifests = [workdir.manifest() for workdir in workdirs]
+    configs = [m.config | entry.point for m in manifests for entry in m.cells]
+    swept = {key for m in manifests for entry in m.cells for key in entry.point}
+    differing = {
+        key for c in configs for key in c | configs[0] if c.get(key) != configs[0].get(key)
+    }
+    rows, losses, predictions = [], [], []
+    seen: dict[str, Workdir] = {}
+    conditions: dict[str, Any] = {}
+    varied: dict[str, Any] = {}
+    for workdir, manifest in zip(workdirs, manifests, strict=True):
+        for entry, seed in each_seed(manifest.cells):
+            config = manifest.config | entry.point
+            settings = {key: config.get(key) for key in sorted(swept | differing)}
+            settings = without_conditions(settings, entry.conditions)
+            conditions, varied = conditions | entry.conditions, varied | settings
+            columns = {
+                k: str(v) if isinstance(v, list) else v
+                for k, v in (entry.conditions | settings).items()
+            }
+            name = f"seed {seed} of {describe(entry.arm, columns)}"
+            if seen.setdefault(name, workdir) is not workdir:
+                raise InputError(f"{name} is in both {seen[name].path} and {workdir.path}")
+            common, folder = (
+                {"arm": entry.arm, "seed": seed, **columns},
+                workdir.folder(entry, seed),
+            )
+            if not workdir.finished(entry, seed):
+                rows.append(common | {"metric": "pending", "value": np.nan})
+                continue
+            result = read_json(folder / "result.json")
+            rows += [common | row for row in result["rows"]]
+            losses += [common | {"step": step, "loss": loss} for step, loss in result["loss"]]
+            if result["sealed"]:
+                predictions.append(common | {"prediction": seals.unseal(folder / "seal.json")})
+    keys = ["arm", "seed", *conditions, *varied]
+    return Results(
+        _table(rows, [*keys, "metric", "value"]),
+        _table(losses, [*keys, "step", "loss"]),
+        _table(predictions, [*keys, "prediction"]),
+        list(conditions),
+        list(varied),
+    )
+
+
+def _table(records: list[dict], first: list[str]) -> pd.DataFrame:
+    columns = dict.fromkeys([*first, *(name for record in records for name in record)])
+    table = pd.DataFrame(records, columns=list(columns))
+    # A condition such as h is absent from some rows, and should stay an integer in the rest.
+    gappy = [c for c in columns if c not in first and pd.api.types.is_float_dtype(table[c])]
+    return table.assign(**{column: table[column].convert_dtypes() for column in gappy})
+
+
+def pick_best(results: Results) -> tuple[Results, list[str]]:
+    """For each arm and condition, the hyperparameters with the lowest median validation loss."""
+    tuned = [key for key in results.varied if key.startswith(HYPERPARAMETERS)]
+    if not tuned:
+        return results, []
+    fixed = ["arm", *results.conditions, *(key for key in results.varied if key not in tuned)]
+    chosen, notes = [], []
+    for where, part in split(results.rows, fixed):
+        scores = [(_validation_loss(rows), values) for values, rows in split(part, tuned)]
+        loss, values = min(scores, key=lambda score: score[0])
+        chosen.append(where | values)
+        if len(scores) > 1:
+            arm = where.pop("arm")
+            notes.append(
+                f"{describe(arm, where)}: {describe('', values)[1:]}, the best of {len(scores)} "
+                f"on validation data (median loss {loss:.3g})"
+            )
+    kinds = results.rows.dtypes[fixed + tuned].to_dict()
+    best = results.where(pd.DataFrame(chosen).astype(kinds))
+    return dataclasses.replace(best, varied=[k for k in results.varied if k not in tuned]), notes
+
+
+def _validation_loss(rows: pd.DataFrame) -> float:
+    losses = select(rows, metric="validation_loss").set_index("seed")["value"]
+    return median(losses.reindex(rows["seed"].unique()), dead=np.inf)

@@ -1,0 +1,14 @@
+"""Random keys, which depend on (seed, purpose, step) and never on where a seed runs."""
+
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def derive_key(seed: Array | int, purpose: str, step: Array | int = 0) -> Array:
+    root = jax.random.key(jnp.asarray(seed, jnp.uint32), impl="threefry2x32")
+    named = jax.random.fold_in(root, np.uint32(zlib.crc32(purpose.encode())))
+    return jax.random.fold_in(named, step)

@@ -1,0 +1,77 @@
+"""Opens a trained seed of a workdir, on any machine."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from statelab.launch import checkpoints
+from statelab.launch.config import flatten, unflatten
+from statelab.launch.errors import InputError, require_known
+from statelab.launch.step import initial_state
+from statelab.launch.store import Workdir
+from statelab.launch.studies import find_study
+from statelab.launch.study import Cell, Study, Trained
+
+STUDY_COPY = "study.py"
+_initial_state = jax.jit(
+    initial_state, static_argnums=0
+)  # for its cache: one trace serves every seed
+
+
+def load(
+    workdir: epath.PathLike,
+    arm: str,
+    seed: int = 0,
+    where: dict[str, Any] | None = None,
+    *,
+    study: Study | None = None,
+) -> Trained:
+    """A trained seed, with its `model`, `variables`, `cell` and `config`.
+
+        trained = statelab.load("runs/ncr-cpu", "ncr", seed=0)
+        reads = trained(keys, values, queries, (61,))
+
+    `where` picks among a sweep's cells, as in {"train.lr": 0.003}. `study` is needed only for a
+    workdir that was run from a Study object, which leaves no file to find.
+    """
+    store = Workdir(workdir)
+    manifest = store.manifest()
+    require_known("arm", arm, dict.fromkeys(entry.arm for entry in manifest.cells))
+    entries = [entry for entry in manifest.cells if entry.arm == arm]
+    wanted = flatten(where or {}).items()
+    matches = [e for e in entries if wanted <= (manifest.config | e.point | e.conditions).items()]
+    if len(matches) != 1:
+        names = "; ".join(entry.name for entry in matches or entries)
+        raise InputError(f"`where` must pick one of these cells: {names}")
+    entry = matches[0]
+    if not store.finished(entry, seed):
+        raise InputError(f"seed {seed} of {entry.name} has not finished in {store.path}")
+    config = unflatten(manifest.config | entry.point)
+    for cell in (study or study_of(store)).cells(config):
+        if (cell.arm, flatten(cell.conditions)) == (arm, entry.conditions):
+            return open_seed(cell, config, seed, store.folder(entry, seed))
+    raise InputError(f"study {manifest.study!r} no longer has the cell {entry.name}")
+
+
+def study_of(workdir: Workdir) -> Study:
+    """A user's study comes from its file or, on another machine, from the workdir's copy."""
+    manifest = workdir.manifest()
+    if manifest.study_file is None or Path(manifest.study_file).exists():
+        return find_study(manifest.study_file or manifest.study)
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, STUDY_COPY)
+        copy.write_bytes((workdir.path / "cells" / STUDY_COPY).read_bytes())
+        return find_study(str(copy))
+
+
+def open_seed(cell: Cell, config: ConfigDict, seed: int, folder: epath.Path) -> Trained:
+    variables = None
+    if cell.recipe:
+        like = _initial_state.eval_shape(cell.model, np.uint32(seed), cell.task, cell.recipe)
+        variables = checkpoints.restore_step(folder, cell.recipe.steps, like).variables
+    return Trained(cell, config, seed, variables, folder)

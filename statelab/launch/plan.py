@@ -1,0 +1,110 @@
+"""Checks a request and expands it into cells, touching neither a device nor the workdir."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from statelab.launch import config as settings_of
+from statelab.launch.config import Settings, flatten, unflatten
+from statelab.launch.errors import InputError, require_known
+from statelab.launch.request import PRESETS, Request
+from statelab.launch.store import Entry, folder_name
+from statelab.launch.studies import find_study, import_file
+from statelab.launch.study import Cell, Study
+
+MAX_POINTS = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    entry: Entry
+    cell: Cell
+    config: ConfigDict
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    study: Study
+    settings: Settings  # what every job shares: the swept keys are in each entry's point
+    jobs: Sequence[Job]
+    workdir: str
+
+
+def make_plan(request: Request, study: Study | None = None) -> Plan:
+    require_known("preset", request.preset, PRESETS)
+    if request.group is not None and request.group < 1:
+        raise InputError(f"--group must be at least 1, not {request.group}")
+    seeds = None if request.seeds is None else settings_of.parse_seeds(request.seeds)
+    study = study or find_study(request.study)
+    preset = flatten(study.config(request.preset))
+    settings, axes = _resolve(request, preset)
+    jobs = [
+        job
+        for values in itertools.product(*axes.values())
+        for job in _jobs(study, settings, dict(zip(axes, values, strict=True)), seeds)
+    ]
+    if request.arms is not None:
+        arms = [arm.strip() for arm in request.arms.split(",")]
+        for arm in arms:
+            require_known("arm", arm, dict.fromkeys(job.cell.arm for job in jobs))
+        jobs = [job for job in jobs if job.cell.arm in arms]
+    changed = {key: value for key, value in settings.items() if value != preset[key]}
+    name = folder_name(f"{study.name}-{request.preset}", changed | dict.fromkeys(axes, "sweep"))
+    return Plan(study, settings, jobs, request.workdir or f"runs/{name}")
+
+
+def _resolve(request: Request, preset: Settings) -> tuple[Settings, dict[str, list[Any]]]:
+    """Apply the config file, then the command line. Returns the fixed settings and the axes."""
+    settings, axes = _from_file(request.config, preset) if request.config else (preset, {})
+    overrides = dict(settings_of.parse_override(text, preset) for text in request.overrides)
+    axes = {key: values for key, values in axes.items() if key not in overrides}
+    given = [settings_of.parse_axis(text, preset) for text in request.sweep]
+    for index, (key, _) in enumerate(given):
+        if key in overrides or key in dict(given[:index]):
+            raise InputError(f"{key} is given twice; list all its values in one --sweep")
+    axes = {
+        key: [value for index, value in enumerate(values) if value not in values[:index]]
+        for key, values in sorted((axes | dict(given)).items())
+    }
+    if not 1 <= (points := math.prod(map(len, axes.values()))) <= MAX_POINTS:
+        raise InputError(f"the sweep has {points} points; it must have 1 to {MAX_POINTS}")
+    return {key: value for key, value in (settings | overrides).items() if key not in axes}, axes
+
+
+def _from_file(file: str, preset: Settings) -> tuple[Settings, dict[str, list[Any]]]:
+    module, config = import_file(file), unflatten(preset).unlock()
+    if not hasattr(module, "configure") and not hasattr(module, "SWEEP"):
+        raise InputError(f"{file} must define configure(config), SWEEP, or both")
+    if hasattr(module, "configure"):
+        with config.ignore_type():  # `typed` checks below, and names the key
+            module.configure(config)
+    settings = {
+        key: settings_of.typed(key, value, preset) for key, value in flatten(config).items()
+    }
+    axes = getattr(module, "SWEEP", {})
+    return settings, {key: [settings_of.typed(key, v, preset) for v in axes[key]] for key in axes}
+
+
+def _jobs(
+    study: Study, settings: Settings, point: Settings, seeds: Sequence[int] | None
+) -> list[Job]:
+    config = unflatten(settings | point)
+    try:
+        cells = study.cells(config)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    jobs = []
+    for cell in cells:
+        if cell.recipe:
+            cell.recipe.validate()
+        chosen = seeds or settings_of.parse_seeds(",".join(map(str, cell.seeds)))
+        steps = cell.recipe.steps if cell.recipe else 0
+        entry = Entry(cell.arm, flatten(cell.conditions), point, list(chosen), steps)
+        if any(job.entry.name == entry.name for job in jobs):
+            raise InputError(f"study {study.name!r} has two cells named {entry.name!r}")
+        jobs.append(Job(entry, cell, config))
+    return jobs

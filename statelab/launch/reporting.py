@@ -1,0 +1,69 @@
+"""Judges workdirs with their study's claims."""
+
+from collections.abc import Sequence
+
+from etils import epath
+
+from statelab.launch.analysis.report import Report, build_report
+from statelab.launch.analysis.results import read_results
+from statelab.launch.config import flatten, unflatten
+from statelab.launch.errors import InputError
+from statelab.launch.loading import study_of
+from statelab.launch.store import OUTPUTS, Workdir, folder_name
+from statelab.launch.study import Study
+
+
+def report(
+    *workdirs: epath.PathLike, out: epath.PathLike | None = None, study: Study | None = None
+) -> Report:
+    """Do what `statelab report` does: judge one workdir, or several together."""
+    stores = list({store.path: store for store in map(Workdir, workdirs)}.values())
+    names = {store.manifest().study for store in stores}
+    if len(names) != 1:
+        raise InputError(f"a report needs workdirs of one study, not of {sorted(names)}")
+    target = stores[0].path
+    if len(stores) > 1:
+        target = target.parent / folder_name("+".join(store.path.name for store in stores), {})
+    target = Workdir(out or target).path
+    if [target] != [store.path for store in stores]:
+        ours = (target / "verdict.json").exists() and not (target / "config.json").exists()
+        if not ours and any((target / name).exists() for name in OUTPUTS):
+            raise InputError(f"{target} holds other results; choose another --out")
+    written = write_report(study or study_of(stores[0]), stores, target)
+    written.print()
+    return written
+
+
+def write_report(study: Study, workdirs: Sequence[Workdir], target: epath.Path) -> Report:
+    results = read_results(workdirs)
+    return build_report(
+        study.title or study.name,
+        results,
+        study.claims,
+        study.figures,
+        _departures(study, workdirs),
+        target,
+    )
+
+
+def _departures(study: Study, workdirs: Sequence[Workdir]) -> list[str]:
+    """Each way in which the runs differ from the `paper` preset."""
+    paper = flatten(study.config("paper"))
+    registered = {cell.arm: len(cell.seeds) for cell in study.cells(unflatten(paper))}
+    used: dict[str, list] = {key: [] for key in paper}
+    seeds: dict[str, set[int]] = {arm: set() for arm in registered}
+    for manifest in (workdir.manifest() for workdir in workdirs):
+        for entry in manifest.cells:
+            seeds.setdefault(entry.arm, set()).update(entry.seeds)
+            for key, value in (manifest.config | entry.point).items():
+                if value not in used.setdefault(key, []):
+                    used[key].append(value)
+    return [
+        f"{key}: {', '.join(map(str, values))} (paper: {paper.get(key)})"
+        for key, values in used.items()
+        if values != [paper.get(key)]
+    ] + [
+        f"{arm}: {len(ran)} seeds (paper: {registered.get(arm, 0)})"
+        for arm, ran in seeds.items()
+        if len(ran) != registered.get(arm)
+    ]

@@ -1,0 +1,130 @@
+"""A run from start to finish: train, seal, measure and report, skipping what is done."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from etils import epath
+
+from statelab.launch import devices
+from statelab.launch.analysis import seals
+from statelab.launch.analysis.report import Report
+from statelab.launch.devices import Cluster
+from statelab.launch.errors import InputError
+from statelab.launch.files import write_file, write_json
+from statelab.launch.loading import STUDY_COPY, open_seed
+from statelab.launch.lock import exclusive
+from statelab.launch.monitor import Monitor
+from statelab.launch.plan import Job, Plan, make_plan
+from statelab.launch.reporting import write_report
+from statelab.launch.request import Request
+from statelab.launch.store import Manifest, Workdir
+from statelab.launch.study import Study
+from statelab.launch.terminal import note
+from statelab.launch.train import Trainer
+
+
+def run(
+    study: str | Path | Study,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    preset: str = "cpu",
+    workdir: epath.PathLike | None = None,
+    seeds: Iterable[int] | str | None = None,
+    arms: Iterable[str] | str | None = None,
+    sweep: Mapping[str, Iterable[Any]] | None = None,
+    config: str | Path | None = None,
+    group: int | None = None,
+) -> Report | None:
+    """Do what `statelab run` does. Of several processes, the first gets the report.
+
+    report = statelab.run("ncr", {"task.K": 12}, seeds=range(5))
+    report.verdicts, report.rows, report.path
+    """
+
+    def listed(items: Iterable[Any] | str | None) -> str | None:
+        return items if items is None or isinstance(items, str) else ",".join(map(str, items))
+
+    request = Request(
+        study=study.name if isinstance(study, Study) else str(study),
+        preset=preset,
+        workdir=workdir and str(workdir),
+        seeds=listed(seeds),
+        arms=listed(arms),
+        overrides=tuple(f"{key}={value}" for key, value in (overrides or {}).items()),
+        sweep=tuple(f"{key}={listed(values)}" for key, values in (sweep or {}).items()),
+        config=config and str(config),
+        group=group,
+    )
+    return execute(request, study=study if isinstance(study, Study) else None)
+
+
+def execute(
+    request: Request, cluster: Cluster | None = None, study: Study | None = None
+) -> Report | None:
+    began, plan, monitor = time.perf_counter(), make_plan(request, study), Monitor()
+    workdir = Workdir(plan.workdir)
+    devices.prepare(max(len(job.entry.seeds) for job in plan.jobs), cluster)
+    with contextlib.ExitStack() as held:
+        pending = devices.on_leader(functools.partial(_claim, plan, request, workdir, held))
+        if not all(devices.from_each_process((workdir.path / "config.json").exists())):
+            raise InputError(f"{workdir.path} must be on storage that every process shares")
+        for job, seeds in zip(plan.jobs, pending, strict=True):
+            if seeds:
+                _complete(plan.study, job, seeds, workdir, request.group, monitor)
+        if jax.process_index() != 0:
+            return None
+        report = write_report(plan.study, [workdir], workdir.path)
+    phases = "".join(f", {seconds:.1f} s {phase}" for phase, seconds in monitor.seconds.items())
+    hardware = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+    note(f"Took {time.perf_counter() - began:.1f} s on {hardware}{phases}.")
+    report.print()
+    return report
+
+
+def _claim(plan: Plan, request: Request, workdir: Workdir, held: contextlib.ExitStack) -> list:
+    """Lock the workdir and record the plan in it. Returns each job's unfinished seeds."""
+    file = Path(request.study).resolve() if request.study.endswith(".py") else None
+    entries = [job.entry for job in plan.jobs]
+    wanted = Manifest(plan.study.name, file and str(file), request.preset, plan.settings, entries)
+    workdir.merged(wanted)  # refuse another run's folder before adding even a lock file to it
+    held.enter_context(exclusive(workdir.path))
+    workdir.save(workdir.merged(wanted))
+    if file:
+        write_file(workdir.path / "cells" / STUDY_COPY, file.read_bytes())
+    return [[seed for seed in e.seeds if not workdir.finished(e, seed)] for e in entries]
+
+
+def _complete(
+    study: Study,
+    job: Job,
+    seeds: Sequence[int],
+    workdir: Workdir,
+    group: int | None,
+    monitor: Monitor,
+) -> None:
+    folders = {seed: workdir.folder(job.entry, seed) for seed in seeds}
+    monitor.label = job.entry.name
+    # All of a cell trains before any of it is measured, so a resumed run forms the same groups.
+    summaries = (
+        Trainer(job.cell, len(seeds), group, monitor).train(folders) if job.cell.recipe else {}
+    )
+
+    def measure_mine() -> None:
+        for index, (seed, folder) in enumerate(folders.items()):
+            if not devices.is_mine(index):
+                continue
+            with monitor.timing("measuring"):
+                trained = open_seed(job.cell, job.config, seed, folder)
+                if (prediction := study.predict(trained)) is not None:
+                    seals.seal(folder / "seal.json", prediction, trained.fingerprint)
+                rows = [{**row, "value": float(row["value"])} for row in study.measure(trained)]
+            summary = summaries.get(seed, {"rows": [], "loss": []})
+            result = {"rows": summary["rows"] + rows, "loss": summary["loss"]}
+            write_json(folder / "result.json", result | {"sealed": prediction is not None})
+
+    devices.together(measure_mine)

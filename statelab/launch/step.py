@@ -1,0 +1,135 @@
+"""The compiled side of training: start, advance and validate a group of seeds."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from statelab.launch.keys import derive_key
+from statelab.launch.recipe import Recipe
+from statelab.tasks.base import Task
+
+HISTORY = 200  # points of the loss curve
+VALIDATION_EXAMPLES = 1024
+
+
+class State(NamedTuple):
+    """One seed's whole training state. A group stacks these along a leading axis."""
+
+    seed: Array
+    step: Array
+    variables: Any
+    optimizer: Any
+    skipped: Array  # steps with a non-finite loss or gradient
+    loss_sum: Array  # [HISTORY], over the steps that were not skipped
+    loss_count: Array  # [HISTORY]
+
+
+def steps_per_point(steps: Any) -> Any:
+    return (steps + HISTORY - 1) // HISTORY
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A model's training functions on a ("seed", "data") mesh."""
+
+    model: nn.Module
+    mesh: Mesh
+
+    def start(self, seeds: Array, task: Task, recipe: Recipe) -> State:
+        return self._over_seeds(functools.partial(initial_state, self.model), seeds, task, recipe)
+
+    def advance(
+        self, states: State, task: Task, recipe: Recipe, first: Array, stop: Array
+    ) -> State:
+        """Run the steps from `first` to `stop`. A seed that is already past one sits it out."""
+
+        def run(state: State, task: Task, recipe: Recipe, first: Array, stop: Array) -> State:
+            return lax.fori_loop(first, stop, functools.partial(self._step, task, recipe), state)
+
+        return self._over_seeds(run, states, task, recipe, first, stop)
+
+    def validate(self, states: State, task: Task, recipe: Recipe) -> Array:
+        """The loss on examples that neither training nor a study's measurements draw."""
+
+        def run(state: State, task: Task, recipe: Recipe) -> Array:
+            keys = jax.random.split(derive_key(state.seed, "validate"), VALIDATION_EXAMPLES)
+
+            def loss(key: Array) -> Array:
+                return self._loss(state.variables, task, jax.vmap(task.sample)(key[None]))
+
+            # No more at once than in a training step, which is known to fit.
+            at_once = 1 << ((recipe.batch // self.mesh.shape["data"]).bit_length() - 1)
+            return lax.map(loss, keys, batch_size=min(at_once, VALIDATION_EXAMPLES)).mean()
+
+        return self._over_seeds(run, states, task, recipe)
+
+    def _over_seeds(self, function: Callable[..., Any], stacked: Any, *shared: Any) -> Any:
+        def on_device(stacked: Any, shared: tuple) -> Any:
+            return jax.vmap(lambda one: function(one, *shared))(stacked)
+
+        # Unchecked, so that users' models need not mark which of their values vary by device.
+        return jax.shard_map(
+            on_device,
+            mesh=self.mesh,
+            in_specs=(P("seed"), P()),
+            out_specs=P("seed"),
+            check_vma=False,
+        )(stacked, shared)
+
+    def _loss(self, variables: Any, task: Task, batch: Any) -> Array:
+        loss = task.loss(task.predict(functools.partial(self.model.apply, variables), batch), batch)
+        chex.assert_rank(loss, 0, custom_message="a task's loss must be a scalar")
+        return loss
+
+    def _step(self, task: Task, recipe: Recipe, step: Array, state: State) -> State:
+        shards = self.mesh.shape["data"]
+        keys = jax.random.split(derive_key(state.seed, "train", step), recipe.batch)
+        batch = jax.vmap(task.sample)(keys.reshape(shards, -1)[lax.axis_index("data")])
+        params = state.variables["params"]
+        loss, grads = jax.value_and_grad(
+            lambda params: self._loss({**state.variables, "params": params}, task, batch)
+        )(params)
+        if shards > 1:
+            loss, grads = lax.pmean((loss, grads), "data")
+        updates, optimizer = recipe.transformation(step).update(grads, state.optimizer, params)
+
+        due = state.step == step
+        taken = due & jnp.isfinite(loss + optax.tree.norm(grads))
+        params, optimizer = optax.tree.where(
+            taken, (optax.apply_updates(params, updates), optimizer), (params, state.optimizer)
+        )
+        point = step // steps_per_point(recipe.steps)
+        return State(
+            seed=state.seed,
+            step=state.step + due,
+            variables={**state.variables, "params": params},
+            optimizer=optimizer,
+            skipped=state.skipped + (due & ~taken),
+            loss_sum=state.loss_sum.at[point].add(jnp.where(taken, loss, 0)),
+            loss_count=state.loss_count.at[point].add(taken),
+        )
+
+
+def initial_state(model: nn.Module, seed: Array, task: Task, recipe: Recipe) -> State:
+    example = jax.vmap(task.sample)(derive_key(seed, "example")[None])
+    variables: dict[str, Any] = {}
+
+    def initialise(*args: Any, **kwargs: Any) -> Any:
+        output, made = model.init_with_output(derive_key(seed, "init"), *args, **kwargs)
+        variables.update(made)
+        return output
+
+    task.predict(initialise, example)
+    optimizer = recipe.transformation(0).init(variables["params"])
+    zero, sums = jnp.zeros((), jnp.int32), jnp.zeros(HISTORY, jnp.float32)
+    return State(seed, zero, variables, optimizer, zero, sums, sums.astype(jnp.int32))

@@ -1,0 +1,125 @@
+"""The workdir: what was asked for, and where each seed's files lie. It imports no JAX."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import urllib.parse
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from statelab.launch.errors import InputError
+from statelab.launch.files import is_remote, read_json, write_json
+
+FORMAT = 1
+PACKAGES = ("statelab", "jax", "flax", "optax", "orbax-checkpoint")
+OUTPUTS = ("cells", "results.csv", "verdict.json", "report.html", "figures")
+
+
+def describe(name: str, values: Mapping[str, Any]) -> str:
+    return ",".join([name, *(f"{key}={value}" for key, value in values.items())])
+
+
+def folder_name(name: str, values: Mapping[str, Any]) -> str:
+    """A name that is readable, safe as one path component, and distinct for distinct values."""
+    quoted = urllib.parse.quote(describe(name, values), safe="=,+")
+    if len(quoted) <= 120 and quoted.strip("."):
+        return quoted
+    return f"{quoted[:100]}-{hashlib.sha256(quoted.encode()).hexdigest()[:12]}"
+
+
+@dataclasses.dataclass
+class Entry:
+    """A cell, as config.json lists it."""
+
+    arm: str
+    conditions: dict[str, Any]
+    point: dict[str, Any]  # the values of the swept keys
+    seeds: list[int]
+    steps: int
+
+    @property
+    def name(self) -> str:
+        return describe(self.arm, self.columns)
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return self.conditions | without_conditions(self.point, self.conditions)
+
+
+def without_conditions(settings: Mapping[str, Any], conditions: Mapping[str, Any]) -> dict:
+    """Leave out a key such as task.K where the condition K already says the same."""
+    return {k: v for k, v in settings.items() if conditions.get(k.split(".")[-1], ...) != v}
+
+
+@dataclasses.dataclass
+class Manifest:
+    """The content of config.json."""
+
+    study: str
+    study_file: str | None
+    preset: str
+    config: dict[str, Any]
+    cells: list[Entry]
+    versions: dict[str, str] = dataclasses.field(
+        default_factory=lambda: {name: importlib.metadata.version(name) for name in PACKAGES}
+    )
+    format: int = FORMAT
+
+
+class Workdir:
+    def __init__(self, path: epath.PathLike) -> None:
+        self.path = epath.Path(path).expanduser()
+        if not is_remote(self.path):
+            self.path = self.path.resolve()  # Orbax takes only absolute paths
+
+    def manifest(self) -> Manifest:
+        file = self.path / "config.json"
+        if not file.exists():
+            raise InputError(f"{self.path} is not a statelab workdir: it has no config.json")
+        saved = read_json(file)
+        if not isinstance(saved, dict) or not {"format", "study", "cells"} <= saved.keys():
+            raise InputError(f"{file} was not written by statelab")
+        if saved["format"] != FORMAT:
+            raise InputError(f"{file} has format {saved['format']}; this statelab reads {FORMAT}")
+        return Manifest(**saved | {"cells": [Entry(**cell) for cell in saved["cells"]]})
+
+    def merged(self, wanted: Manifest) -> Manifest:
+        """The saved manifest with the wanted cells and seeds added. It writes nothing."""
+        if not (self.path / "config.json").exists():
+            if taken := [name for name in OUTPUTS if (self.path / name).exists()]:
+                raise InputError(f"{self.path} is not a workdir, and already holds {taken[0]}")
+            return wanted
+        saved = self.manifest()
+        if not any(self.path.glob("cells/*/seed-*")):
+            return wanted  # an earlier run was refused or stopped before it had done anything
+        there, here = ({"study": m.study} | m.config for m in (saved, wanted))
+        for key in there | here:
+            if there.get(key, ...) != here.get(key, ...):
+                was, now = (json.dumps(c[key]) if key in c else "swept" for c in (there, here))
+                raise InputError(
+                    f"{self.path} holds another config ({key} is {was} there, {now} here); "
+                    "choose another --workdir"
+                )
+        cells = {entry.name: entry for entry in saved.cells}
+        for entry in wanted.cells:
+            known = cells.get(entry.name, entry)
+            cells[entry.name] = dataclasses.replace(
+                known, seeds=sorted({*known.seeds, *entry.seeds})
+            )
+        return dataclasses.replace(saved, cells=list(cells.values()), study_file=wanted.study_file)
+
+    def save(self, manifest: Manifest) -> None:
+        write_json(self.path / "config.json", dataclasses.asdict(manifest))
+
+    def folder(self, entry: Entry, seed: int) -> epath.Path:
+        return self.path / "cells" / folder_name(entry.arm, entry.columns) / f"seed-{seed}"
+
+    def finished(self, entry: Entry, seed: int) -> bool:
+        return (self.folder(entry, seed) / "result.json").exists()
+
+
+def each_seed(cells: Sequence[Entry]) -> Iterator[tuple[Entry, int]]:
+    return ((entry, seed) for entry in cells for seed in entry.seeds)

@@ -1,0 +1,47 @@
+"""The built-in studies, and users' own."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from statelab.launch.errors import InputError, require_known
+
+if TYPE_CHECKING:
+    from statelab.launch.study import Study
+
+_SUMMARIES = {
+    "ncr": "Composition reads in O(log h) against O(h) baselines, at depths never trained on",
+    "ncr-cost": "Read time against depth for the same arms, out to h = 2^20 + 5",
+}
+
+
+def studies() -> dict[str, str]:
+    """Each built-in study's name and summary."""
+    return dict(_SUMMARIES)
+
+
+def find_study(name: str) -> "Study":
+    """A built-in study by name, or the STUDY of a Python file."""
+    if not name.endswith(".py"):
+        require_known("study", name, _SUMMARIES)
+        return importlib.import_module(f"{__name__}.{name.replace('-', '_')}").STUDY
+    module = import_file(name)
+    if not hasattr(module, "STUDY"):
+        raise InputError(f"{name} must define STUDY, an instance of a statelab.Study")
+    return module.STUDY
+
+
+def import_file(file: str) -> ModuleType:
+    """Run a user's file as a module that can import its neighbours."""
+    path = Path(file).resolve()
+    spec = importlib.util.spec_from_file_location(f"statelab_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"{file} is not a Python file")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

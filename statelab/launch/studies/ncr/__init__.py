@@ -1,0 +1,84 @@
+"""Study `ncr`: train at depths 1 to 3, seal a prediction, then read far deeper."""
+
+from collections.abc import Iterable
+
+from ml_collections import ConfigDict
+
+from ncr.arms import CMLP, FWM, NCR, TRAINED_DEPTHS, LoopedVec
+from ncr.encoder import EncoderConfig
+from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.recipe import Recipe
+from statelab.launch.studies.ncr import claims, figures, instruments
+from statelab.launch.studies.ncr.depths import check_depths
+from statelab.launch.study import Cell, Row, Study, Trained
+from statelab.tasks.cycle import KCycle
+
+ARMS = {"ncr": NCR, "fwm": FWM, "loopedvec": LoopedVec, "cmlp": CMLP}
+
+
+class NCRStudy(Study):
+    name = "ncr"
+    title = "NCR: exact composition in O(log h)"
+    claims = claims.CLAIMS
+
+    def config(self, preset: str) -> ConfigDict:
+        config = ConfigDict(
+            {
+                "task": {"K": 8, "d": 16},
+                "model": vars(EncoderConfig()),
+                "train": {
+                    **vars(Recipe(optimizer="adam", batch=256, steps=80_000, lr=3e-4)),
+                    "exhaustive": False,  # score every entity at every training depth
+                    "first_hop_share": 0.0,  # of the steps, spent on h=1 alone
+                },
+                "eval": {"episodes": 2048, "extra_depths": ()},
+            }
+        )
+        if preset != "paper":
+            config.model.update(input_gain=4.0, row_query_sd=1.0, torch_init=False)
+            config.train.update(optimizer="muon", batch=32, steps=2000, lr=1.2e-2, warmup=100)
+            config.train.update(decay=1.0, weight_decay=0.2, b2=0.98)
+            config.train.update(exhaustive=True, first_hop_share=0.2)
+        if preset == "smoke":
+            config.model.update(width=16, layers=1, heads=2)
+            config.train.update(optimizer="adam", batch=8, steps=20, warmup=2)
+            config.eval.episodes = 16
+        return config
+
+    def cells(self, config: ConfigDict) -> list[Cell]:
+        K, d, train = config.task.K, config.task.d, config.train.to_dict()
+        task = KCycle(K, d, TRAINED_DEPTHS, exhaustive=train.pop("exhaustive"))
+        first_hop_share = train.pop("first_hop_share")
+        if K < 7:
+            raise ValueError(
+                f"K={K} is below 7, so the ladder's depths mK-3 meet a trained residue"
+            )
+        if not 0 <= first_hop_share <= 1:
+            raise ValueError(f"train.first_hop_share must lie in [0, 1], not {first_hop_share}")
+        if config.eval.episodes < 1:
+            raise ValueError(f"eval.episodes must be at least 1, not {config.eval.episodes}")
+        check_depths("eval.extra_depths", config.eval.extra_depths)
+        return [
+            Cell(
+                arm=name,
+                model=arm(d, EncoderConfig(**config.model)),
+                task=task,
+                recipe=Recipe(**train),
+                seeds=range(claims.SEEDS if name in claims.OF_RECORD else 3),
+                conditions={"K": K},
+                curriculum=[(first_hop_share, task.replace(loss_depth=1.0))],  # type: ignore[attr-defined]
+            )
+            for name, arm in ARMS.items()
+        ]
+
+    def predict(self, trained: Trained) -> dict:
+        return instruments.calibrate(trained)
+
+    def measure(self, trained: Trained) -> Iterable[Row]:
+        return instruments.evaluate(trained)
+
+    def figures(self, results: Results) -> Iterable[Figure]:
+        return figures.draw(results)
+
+
+STUDY = NCRStudy()

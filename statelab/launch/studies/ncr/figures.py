@@ -1,0 +1,92 @@
+"""The NCR report's figures, for one K."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from statelab.launch.analysis.claims import select
+from statelab.launch.analysis.plots import canvas, colours, log_axis
+from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.studies.ncr.claims import RECOVERED
+from statelab.launch.studies.ncr.depths import HOLDS, Grid
+
+
+def draw(results: Results) -> Iterator[Figure]:
+    grid = Grid(int(results.rows["K"].iloc[0]))
+    yield _recovery(results.rows, grid)
+    if len(locks := select(results.predictions, arm="ncr")):
+        yield _locked(select(results.rows, arm="ncr"), grid)
+        yield _eigenvalues(locks, grid)
+
+
+def _curves(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """A row for each depth and a column for each seed."""
+    curves = select(rows, metric=metric).pivot(index="h", columns="seed", values="value")
+    return curves.set_axis(curves.index.astype(int))
+
+
+def _depth_axis(axes: Axes, grid: Grid) -> None:
+    log_axis(axes.xaxis)
+    axes.set_xticks([1, 3, *(m * grid.K - 3 for m in (1, 2, 4, 8, 16, 32, 64, 128))])
+    axes.set_xlabel("depth h")
+    axes.axvspan(1, 3, color="0.93", zorder=0)
+    axes.axvline(grid.star, color="0.6", lw=0.8, ls=":")
+
+
+def _recovery(rows: pd.DataFrame, grid: Grid) -> Figure:
+    drawing, (axes,) = canvas()
+    for arm, colour in colours(rows["arm"]).items():
+        curves = _curves(select(rows, arm=arm), RECOVERED)
+        axes.plot(curves, color=colour, lw=0.7, alpha=0.45)
+        axes.plot(curves.median(axis=1), color=colour, lw=2.2, label=arm)
+    axes.axhline(HOLDS, color="0.6", lw=0.8, ls=":")
+    axes.set(ylabel="share of reads with cosine above 0.9", ylim=(-0.03, 1.03))
+    _depth_axis(axes, grid)
+    drawing.legend(loc="outside right upper")
+    caption = (
+        "Recovery against depth: a thin line for each seed, and the median. Training saw only "
+        f"the shaded depths. Dotted lines mark the bar and h*={grid.star}."
+    )
+    return Figure("recovery", caption, drawing)
+
+
+def _locked(rows: pd.DataFrame, grid: Grid) -> Figure:
+    drawing, (axes,) = canvas()
+    measured, locked = _curves(rows, "mean_cos"), _curves(rows, "locked_mean_cos")
+    for seed, colour in colours(measured.columns).items():
+        axes.plot(measured[seed], color=colour, lw=1.3, label=f"seed {seed}")
+        axes.plot(locked[seed], color=colour, lw=1, ls="--")
+    axes.set(ylabel="mean cosine")
+    _depth_axis(axes, grid)
+    if len(measured.columns) <= 10:
+        drawing.legend(loc="outside right upper")
+    caption = "NCR's measured curves (solid) against those locked before any deep read (dashed)."
+    return Figure("locked", caption, drawing)
+
+
+def _eigenvalues(locks: pd.DataFrame, grid: Grid) -> Figure:
+    drawing, (whole, near) = canvas(columns=2)
+    whole.plot(*_on_circle(200), color="0.75", lw=0.8)
+    whole.plot(*_on_circle(grid.K), "o", color="0.4", mfc="none", ms=11)
+    colour = colours(locks["seed"])
+    for seed, lock in zip(locks["seed"], locks["prediction"], strict=True):
+        values = np.array([1, 1j]) @ lock["eigenvalues"]
+        turn = 2 * np.pi / grid.K
+        drift = (np.angle(values) + turn / 2) % turn - turn / 2
+        whole.plot(values.real, values.imag, ".", color=colour[seed], ms=5)
+        near.plot(1000 * drift, np.abs(values), ".", color=colour[seed], ms=5)
+    whole.set(aspect="equal", xlabel="real part", ylabel="imaginary part")
+    near.set(xlabel="phase from the nearest root (mrad)", ylabel="modulus")
+    caption = (
+        "Eigenvalues of the written operators within the entities' span, divided by their scale, "
+        f"on the unit circle with the {grid.K} roots of unity (left) and magnified (right). "
+        "A colour for each seed."
+    )
+    return Figure("eigenvalues", caption, drawing)
+
+
+def _on_circle(points: int) -> tuple[np.ndarray, np.ndarray]:
+    angles = np.linspace(0, 2 * np.pi, points + 1)
+    return np.cos(angles), np.sin(angles)

@@ -1,0 +1,122 @@
+"""What is measured of each seed: first a sealed calibration, then the deep evaluation."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax import Array
+
+from ncr import spectral
+from ncr.arms import NCR, Arm, LoopedNCR
+from ncr.bottleneck import bottleneck_leak
+from statelab.launch.studies.ncr.depths import COLLAPSE_DEPTHS, Grid
+from statelab.launch.study import Row, Trained
+from statelab.tasks.cycle import Episode, KCycle, cosine
+
+CALIBRATION_EPISODES = 4
+EPISODES_AT_ONCE = 128
+AGREEMENT_DEPTH = 125
+PROBED = ("phase_residual", "scale", "scale_corrected_residual", "effective_rank")
+
+
+def calibrate(trained: Trained) -> dict[str, Any]:
+    """The lock: the depths to be read and, for a matrix power, what its spectrum predicts."""
+    task = cast(KCycle, trained.cell.task)
+    depths = sorted({*Grid(task.K).measured, *trained.config.eval.extra_depths})
+    if not isinstance(trained.model, NCR):
+        return {"depths": depths}
+    keys = jax.random.split(trained.key("calibrate"), CALIBRATION_EPISODES)
+    batch, operators = jax.device_get(write(trained.model, task, trained.variables, keys))
+    ideals = batch.values.astype(np.float64).mT @ batch.keys
+    probes = [spectral.Probe.of(*pair, task.K) for pair in zip(operators, ideals, strict=True)]
+    lock = {name: np.mean([getattr(probe, name) for probe in probes]) for name in PROBED}
+    eigenvalues = np.concatenate([p.eigenvalues / (abs(p.scale) or 1) for p in probes])
+    return lock | {
+        "depths": depths,
+        "class": spectral.predicted_class(lock["phase_residual"], task.K, Grid(task.K).star),
+        "hold_horizon": spectral.hold_horizon(lock["phase_residual"], task.K),
+        "mean_cos": np.mean([probe.predicted_cosines(depths) for probe in probes], axis=0),
+        "leakage_bound": [max(probe.leakage_bound(h) for probe in probes) for h in depths],
+        "eigenvalues": [eigenvalues.real, eigenvalues.imag],
+    }
+
+
+def evaluate(trained: Trained) -> Iterator[Row]:
+    lock = trained.sealed()  # without a valid lock, nothing deep is read
+    task = dataclasses.replace(
+        cast(KCycle, trained.cell.task), depths=tuple(lock["depths"]), exhaustive=False
+    )
+    scores, checks = _over_episodes(trained, task)
+    grid = Grid(task.K)
+    for index, h in enumerate(task.depths):
+        at = {"h": h, "residue": grid.residue(h)}
+        yield from ({"metric": name, "value": value[index], **at} for name, value in scores.items())
+        if "class" in lock:
+            bound = lock["leakage_bound"][index]
+            label = spectral.trust_label(bound, scores["shadow_gap"][index])
+            yield {"metric": "leakage_bound", "value": bound, "label": label, **at}
+            yield {"metric": "locked_mean_cos", "value": lock["mean_cos"][index], **at}
+
+    recovered = dict(zip(task.depths, scores["recovered_frac@0.9"], strict=True))
+    summary = checks | {
+        "failure_front": grid.failure_front(recovered),
+        "revivals": len(grid.revivals(recovered)),
+        "reducer_flag": grid.looks_like_a_reducer(recovered),
+        "least_spread": np.min([scores["spread"][task.depths.index(h)] for h in COLLAPSE_DEPTHS]),
+    }
+    if "class" in lock:
+        first, last = lock["hold_horizon"]
+        summary |= {name: lock[name] for name in PROBED} | {"hold_horizon_one_mode": last}
+        yield {"metric": "hold_horizon", "value": first, "label": lock["class"]}
+    yield from ({"metric": name, "value": value} for name, value in summary.items())
+
+
+def _over_episodes(trained: Trained, task: KCycle) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Each score's mean at each depth, and each check's worst value."""
+    keys = jax.random.split(trained.key("evaluate"), trained.config.eval.episodes)
+    parts = [keys[at : at + EPISODES_AT_ONCE] for at in range(0, len(keys), EPISODES_AT_ONCE)]
+    variables, scores, checks = jax.device_put(trained.variables), [], []
+    for part in parts:
+        score, check, shadow = jax.device_get(_read(trained.model, task, variables, part))
+        if shadow:
+            Z, batch, cosines = shadow
+            with np.errstate(invalid="ignore"):  # a diverged seed's gap is NaN, and so untrusted
+                exact = spectral.float64_read(Z, batch.queries, task.depths)
+            gaps = np.abs(np.einsum("bhqd,bhqd->bhq", exact, batch.targets) - cosines)
+            score["shadow_gap"] = gaps.mean(axis=(0, 2))
+        scores.append(score)
+        checks.append(check)
+    weights = [len(part) for part in parts]
+    return (
+        jax.tree.map(lambda *values: np.average(values, axis=0, weights=weights), *scores),
+        jax.tree.map(lambda *values: np.max(values), *checks),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def write(arm: Arm, task: KCycle, variables: Any, keys: Array) -> tuple[Episode, Any]:
+    """An episode for each key, and the states that the arm writes from them."""
+    batch = jax.vmap(task.sample)(keys)
+    return batch, arm.apply(variables, batch.keys, batch.values, batch.queries, method="write")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _read(arm: Arm, task: KCycle, variables: Any, keys: Array) -> tuple[dict, dict, tuple]:
+    batch, state = write(arm, task, variables, keys)
+
+    def read(reader: Arm, depths: tuple[int, ...]) -> Any:
+        return reader.apply(variables, state, batch.queries, depths, method="read")
+
+    reads = read(arm, task.depths)
+    scores = task.scores(reads, batch) | {"spread": reads.std(axis=2).mean(axis=(0, 2))}
+    checks = {"bottleneck_leak": bottleneck_leak(arm, variables, state, *batch[:3])}
+    if not isinstance(arm, NCR):
+        return scores, checks, ()
+    cosines = cosine(reads, batch.targets)
+    shallow = tuple(h for h in task.depths if h <= AGREEMENT_DEPTH)
+    looped = cosine(read(LoopedNCR(arm.d, arm.encoder), shallow), batch.targets[:, : len(shallow)])
+    checks["loop_gap"] = abs(looped - cosines[:, : len(shallow)]).max()
+    return scores, checks, (state, batch, cosines)

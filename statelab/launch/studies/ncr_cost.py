@@ -1,0 +1,140 @@
+"""Study `ncr-cost`: the time of a read against its depth (Axis B)."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import jax
+import numpy as np
+import pandas as pd
+from ml_collections import ConfigDict
+from scipy import stats
+
+from ncr.arms import NCR, Arm, LoopedNCR
+from statelab.launch.analysis.claims import Claim, Incomplete, Vacuous, Verdict, by_seed, select
+from statelab.launch.analysis.plots import canvas, log_axis
+from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.studies.ncr import NCRStudy, claims, instruments
+from statelab.launch.studies.ncr.depths import check_depths
+from statelab.launch.study import Cell, Row, Trained
+
+COMPARED_AT = 1021
+# Each read, and the arm whose weights it uses.
+READS = {"ncr": "ncr", "loop": "ncr", "fwm": "fwm", "loopedvec": "loopedvec"}
+
+
+def axis_b(rows: pd.DataFrame) -> Verdict:
+    """Like the author's code, this decides on the ratio and reports the fits."""
+    times = _median_times(rows)
+    if COMPARED_AT not in times.index:
+        raise Incomplete(f"there is no timing at h={COMPARED_AT}")
+    accuracy = claims.separation(rows).label
+    if accuracy == "LOSE":
+        raise Vacuous("Axis A is a LOSE, and a fast wrong read is no result")
+    looped = times.drop(columns="ncr")
+    ratios = looped.min(axis=1) / times["ncr"]
+    ratio, deepest = ratios[COMPARED_AT], times.index[-1]
+    detail = f"{ratio:.1f}× faster than {looped.loc[COMPARED_AT].idxmin()} at h={COMPARED_AT}"
+    if len(times) > 2:
+        in_log = stats.linregress(np.log(times.index), times["ncr"]).rvalue ** 2
+        in_h = min(stats.linregress(times.index, looped[read]).rvalue ** 2 for read in looped)
+        detail += (
+            f", {ratios[deepest]:,.0f}× the fastest at h={deepest:,}; "
+            f"R² {in_log:.3f} against log h for ncr, {in_h:.4f} or more against h for the rest"
+        )
+    label = "WIN" if ratio >= 10 else "TIE" if ratio > 1 else "LOSE"
+    return Verdict(label, f"{detail}; Axis A on these seeds: {accuracy}")
+
+
+def _median_times(rows: pd.DataFrame) -> pd.DataFrame:
+    """Seconds, with a row for each depth and a column for each read."""
+    depths = sorted(map(int, set(select(rows, metric="read_seconds").get("h", ()))))
+    medians = {
+        read: [by_seed(rows, arm, "read_seconds", read=read, h=h).median() for h in depths]
+        for read, arm in READS.items()
+    }
+    return pd.DataFrame(medians, index=depths)
+
+
+class CostStudy(NCRStudy):
+    name = "ncr-cost"
+    title = "NCR: the cost of a read"
+    claims = (
+        Claim(
+            "Axis B",
+            axis_b,
+            "With Axis A a TIE or better, WIN when ncr is 10× the fastest O(h) read at h=1021",
+            claims.SOURCE,
+            per=["K"],
+            published={(8,): "WIN: 20.9× at h=1021, about 13,000× at 2^20+5"},
+        ),
+    )
+
+    def config(self, preset: str) -> ConfigDict:
+        config = super().config(preset)
+        depths = (5, 61, 253, COMPARED_AT, *(2**n + 5 for n in (10, 14, 17, 20)))
+        # Each timing repeats for `seconds`, and at least once.
+        config.cost = {"episodes": 32, "depths": depths, "seconds": 1.0}
+        if preset == "smoke":
+            config.cost.update(depths=(5, 61, COMPARED_AT), seconds=0.0)
+        return config
+
+    def cells(self, config: ConfigDict) -> list[Cell]:
+        check_depths("cost.depths", config.cost.depths)
+        if config.cost.episodes < 1:
+            raise ValueError(f"cost.episodes must be at least 1, not {config.cost.episodes}")
+        # Time does not depend on the weights; one seed shows that the timed read is also right.
+        cells = [dataclasses.replace(cell, seeds=[0]) for cell in super().cells(config)]
+        return [cell for cell in cells if cell.arm in claims.OF_RECORD]
+
+    def measure(self, trained: Trained) -> Iterator[Row]:
+        yield from super().measure(trained)
+        arm, cost = cast(Arm, trained.model), trained.config.cost
+        keys = jax.random.split(trained.key("time"), cost.episodes)
+        variables = jax.device_put(trained.variables)
+        batch, state = instruments.write(arm, trained.cell.task, variables, keys)
+        readers = {trained.cell.arm: arm}
+        if isinstance(arm, NCR):
+            readers["loop"] = LoopedNCR(arm.d, arm.encoder)
+        for h in sorted(set(cost.depths)):
+            for name, reader in readers.items():
+                read = compiled_read(reader, variables, h, state, batch.queries)
+                yield {
+                    "metric": "read_seconds",
+                    "value": seconds(read, cost.seconds),
+                    "h": h,
+                    "read": name,
+                }
+
+    def figures(self, results: Results) -> Iterator[Figure]:
+        drawing, (axes,) = canvas()
+        for read, timed in select(results.rows, metric="read_seconds").groupby("read", sort=False):
+            times = timed.groupby("h")["value"].median()
+            axes.plot(times.index.astype(int), 1000 * times, "o-", ms=4, label=read)
+        log_axis(axes.xaxis)
+        log_axis(axes.yaxis)
+        axes.set(xlabel="depth h", ylabel="milliseconds a read")
+        drawing.legend(loc="outside right upper")
+        yield Figure("cost", "Time against depth. `loop` reads ncr's operator in h steps.", drawing)
+
+
+def compiled_read(arm: Arm, variables: Any, h: int, *inputs: Any) -> Callable[[], Any]:
+    """Every arm alike: one compiled call, with the depth and the weights as constants."""
+    read = jax.jit(functools.partial(arm.apply, variables, depths=(h,), method="read"))
+    return functools.partial(read.lower(*inputs).compile(), *inputs)
+
+
+def seconds(call: Callable[[], Any], budget: float) -> float:
+    """The median time of one call, waiting for each result."""
+    times: list[float] = []
+    began = time.perf_counter()
+    while not times or time.perf_counter() - began < budget:
+        start = time.perf_counter()
+        call().block_until_ready()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+STUDY = CostStudy()

@@ -1,0 +1,98 @@
+"""What a study is: a config turned into cells, measurements and claims."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import flax.linen as nn
+from etils import epath
+from jax import Array
+from ml_collections import ConfigDict
+
+from statelab.launch.analysis import seals
+from statelab.launch.analysis.claims import Claim
+from statelab.launch.keys import derive_key
+from statelab.launch.recipe import Recipe
+from statelab.tasks.base import Task
+
+if TYPE_CHECKING:
+    from statelab.launch.analysis.results import Figure, Results
+
+Row = dict[str, Any]
+"""One measurement: its `metric`, a numeric `value`, and any conditions, such as `h`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """One arm under one set of conditions. Without a recipe, nothing is trained."""
+
+    arm: str
+    model: nn.Module | None = None
+    task: Task | None = None
+    recipe: Recipe | None = None
+    seeds: Sequence[int] = (0, 1, 2)
+    conditions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Stages before `task`: the share of the steps at which each ends, and its task.
+    curriculum: Sequence[tuple[float, Task]] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """One seed of a cell, after training. Calling it applies the model."""
+
+    cell: Cell
+    config: ConfigDict
+    seed: int
+    variables: Any = dataclasses.field(repr=False)
+    folder: epath.Path
+
+    @property
+    def model(self) -> nn.Module:
+        if self.cell.model is None:
+            raise TypeError(f"arm {self.cell.arm!r} has no model")
+        return self.cell.model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.apply(self.variables, *args, **kwargs)
+
+    def key(self, purpose: str, step: int = 0) -> Array:
+        return derive_key(self.seed, purpose, step)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return seals.fingerprint(self.variables)
+
+    def sealed(self) -> Any:
+        """The prediction that was sealed for these very parameters, or else a SealError."""
+        return seals.unseal(self.folder / "seal.json", subject=self.fingerprint)
+
+
+class Study(abc.ABC):
+    name: str
+    title: str = ""
+    claims: Sequence[Claim] = ()
+
+    @abc.abstractmethod
+    def config(self, preset: str) -> ConfigDict:
+        """The settings of `smoke`, `cpu` or `paper`.
+
+        Keys under `train` and `model` are hyperparameters: where a sweep varies them, the report
+        picks the best on validation data. Other keys are conditions, and are judged apart.
+        """
+
+    @abc.abstractmethod
+    def cells(self, config: ConfigDict) -> Sequence[Cell]:
+        """What to train. Raise ValueError for a bad config, and touch no device."""
+
+    def predict(self, trained: Trained) -> Any:
+        """A JSON prediction to seal before `measure` runs, or None."""
+        return None
+
+    @abc.abstractmethod
+    def measure(self, trained: Trained) -> Iterable[Row]:
+        """The result rows of one seed."""
+
+    def figures(self, results: "Results") -> Iterable["Figure"]:
+        return ()
