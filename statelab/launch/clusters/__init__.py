@@ -1,0 +1,1 @@
+"""Hand `statelab run` to TPU VMs, GKE or Slurm."""
