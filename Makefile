@@ -9,7 +9,7 @@ run: .venv/.synced
 	$(BIN)/statelab run ncr $(ARGS)
 
 test: .venv/.synced
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.synced
 	$(BIN)/ruff check .

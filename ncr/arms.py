@@ -109,11 +109,15 @@ class CMLP(Arm):
         self.out = self.encoder.dense(self.hidden, self.d, "out")
 
     def read(self, state: Array, queries: Array, depths: Depths) -> Array:
+        if self.is_initializing():
+            self.first(jnp.zeros(state[0].size + self.d + len(TRAINED_DEPTHS)))
+        first = self.first.variables["params"]
+        # The first layer is linear, so each part of its input is multiplied only once.
+        of_state, of_query, of_depth = jnp.split(first["kernel"], [self.d**2, self.d**2 + self.d])
         one_hot = np.equal.outer(depths, TRAINED_DEPTHS).astype(np.float32)
-        parts = [state.reshape(len(state), 1, 1, -1), queries[:, None], one_hot[:, None]]
-        shape = (len(state), len(depths), queries.shape[1])
-        x = jnp.concatenate([jnp.broadcast_to(p, (*shape, p.shape[-1])) for p in parts], axis=-1)
-        return self.out(_gelu(self.second(_gelu(self.first(x)))))
+        x = (state.reshape(len(state), 1, -1) @ of_state + queries @ of_query)[:, None]
+        x += (one_hot @ of_depth + first["bias"])[:, None]
+        return self.out(_gelu(self.second(_gelu(x))))
 
 
 def _apply(Z: Array, x: Array) -> Array:

@@ -1,3 +1,26 @@
+import json
+import os
+from pathlib import Path
+
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """The tests' runs share one cache, which is not the user's."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(shared / "cache"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def published_ncr():
+    path = Path(__file__).parents[2] / "shared" / "published" / "ncr_k8.json"
+    if not path.exists():
+        pytest.skip(f"the author's per-seed results are not at {path}")
+    return json.loads(path.read_text())

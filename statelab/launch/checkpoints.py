@@ -12,6 +12,7 @@ from etils import epath
 from orbax.checkpoint import v1 as ocp
 
 from statelab.launch.analysis.seals import fingerprint
+from statelab.launch.devices import on_leader
 from statelab.launch.errors import InputError
 
 KEPT = 2
@@ -19,21 +20,23 @@ log = logging.getLogger("statelab")
 
 
 def save(folder: epath.Path, step: int, state: Any) -> None:
-    """Older checkpoints are removed only once the new one is complete."""
+    """Every process calls this together. Older checkpoints go only once the new one is complete."""
     root = folder / "checkpoints"
-    try:
+
+    def clear_the_way() -> None:
         root.mkdir(parents=True, exist_ok=True)
-        for (
-            path
-        ) in root.iterdir():  # what a killed save left, and damaged ones that were passed over
+        for path in root.iterdir():  # what a killed save left, and damaged ones passed over
             if not path.name.isdigit() or int(path.name) >= step:
                 path.rmtree()
-        with _this_process_alone():
-            ocp.save(root / str(step), {"state": state, "sha256": _checksum(state)})
+
+    on_leader(clear_the_way)
+    try:
+        ocp.save(root / str(step), {"state": state, "sha256": _checksum(state)})
     except Exception as error:  # Orbax and TensorStore report a full disk with several types
         raise OSError(f"cannot save a checkpoint in {root}: {_cause(error)}") from error
-    for path in _newest_first(folder)[KEPT:]:
-        path.rmtree()
+    if jax.process_index() == 0:
+        for path in _newest_first(folder)[KEPT:]:
+            path.rmtree()
 
 
 def restore(folder: epath.Path, like: Any) -> Any | None:

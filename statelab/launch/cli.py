@@ -6,6 +6,7 @@ import sys
 
 import click
 
+from statelab.launch.clusters.command import launch
 from statelab.launch.errors import InputError, Preempted
 from statelab.launch.options import run_options
 from statelab.launch.request import Request
@@ -104,12 +105,19 @@ def status(workdir: str) -> None:
     )
 
 
-def main() -> None:
-    """Exit with 2 for bad input, 143 after a save on SIGTERM, and 1 for any other failure."""
+statelab.add_command(launch)
+
+
+def _log_plainly() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("statelab: %(levelname)s: %(message)s"))
     log = logging.getLogger("statelab")
     log.handlers, log.propagate = [handler], False
+
+
+def main() -> None:
+    """Exit with 2 for bad input, 143 after a save on SIGTERM, and 1 for any other failure."""
+    _log_plainly()
     try:
         statelab()
     except (InputError, Preempted, OSError) as error:

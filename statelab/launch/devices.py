@@ -13,12 +13,14 @@ import jax
 import numpy as np
 import platformdirs
 import psutil
+from jax import Array
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.stages import Compiled
 
 from statelab.launch.errors import InputError
 
-MAX_PADDING = 0.2
+MAX_PADDING = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,10 +87,24 @@ def mesh_shape(seeds: int, batch: int, devices: int) -> tuple[int, int]:
     return best, devices // best
 
 
-def make_mesh(seeds: int, batch: int) -> Mesh:
-    shape = mesh_shape(seeds, batch, jax.device_count())
-    # Devices are listed by process, so a batch is split within a host before across hosts.
-    return Mesh(np.reshape(jax.devices(), shape), ("seed", "data"), (AxisType.Auto,) * 2)  # type: ignore[arg-type]
+def make_mesh(seeds: int, batch: int, count: int | None = None) -> Mesh:
+    """Devices are listed by process, so a batch is split within a host before across hosts."""
+    used = np.array(jax.devices()[:count])
+    shape = mesh_shape(seeds, batch, len(used))
+    return Mesh(used.reshape(shape), ("seed", "data"), axis_types=(AxisType.Auto,) * 2)
+
+
+def may_deadlock(compiled: Compiled) -> bool:
+    """LAPACK calls wait on XLA's CPU thread pool, which hangs if every thread is such a call."""
+    shared_pool = jax.process_count() == 1 and jax.local_device_count() > 1
+    return shared_pool and 'custom_call_target="lapack_' in (compiled.as_text() or "")
+
+
+def spread(batch: Array) -> Array:
+    """Split a batch over as many of this process's devices as divide it."""
+    used = jax.local_devices()[: math.gcd(len(batch), jax.local_device_count())]
+    mesh = Mesh(np.array(used), ("data",), axis_types=(AxisType.Auto,))
+    return jax.device_put(batch, NamedSharding(mesh, PartitionSpec("data")))
 
 
 def memory_per_device() -> int:

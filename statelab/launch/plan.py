@@ -97,7 +97,7 @@ def _jobs(
         cells = study.cells(config)
     except ValueError as error:
         raise InputError(str(error)) from error
-    jobs = []
+    jobs: list[Job] = []
     for cell in cells:
         if cell.recipe:
             cell.recipe.validate()

@@ -52,12 +52,12 @@ def run(
     request = Request(
         study=study.name if isinstance(study, Study) else str(study),
         preset=preset,
-        workdir=workdir and str(workdir),
+        workdir=str(workdir) if workdir else None,
         seeds=listed(seeds),
         arms=listed(arms),
         overrides=tuple(f"{key}={value}" for key, value in (overrides or {}).items()),
         sweep=tuple(f"{key}={listed(values)}" for key, values in (sweep or {}).items()),
-        config=config and str(config),
+        config=str(config) if config else None,
         group=group,
     )
     return execute(request, study=study if isinstance(study, Study) else None)
@@ -88,14 +88,14 @@ def execute(
 
 def _claim(plan: Plan, request: Request, workdir: Workdir, held: contextlib.ExitStack) -> list:
     """Lock the workdir and record the plan in it. Returns each job's unfinished seeds."""
-    file = Path(request.study).resolve() if request.study.endswith(".py") else None
+    file = str(Path(request.study).resolve()) if request.study.endswith(".py") else None
     entries = [job.entry for job in plan.jobs]
-    wanted = Manifest(plan.study.name, file and str(file), request.preset, plan.settings, entries)
+    wanted = Manifest(plan.study.name, file, request.preset, plan.settings, entries)
     workdir.merged(wanted)  # refuse another run's folder before adding even a lock file to it
     held.enter_context(exclusive(workdir.path))
     workdir.save(workdir.merged(wanted))
     if file:
-        write_file(workdir.path / "cells" / STUDY_COPY, file.read_bytes())
+        write_file(workdir.path / "cells" / STUDY_COPY, Path(file).read_bytes())
     return [[seed for seed in e.seeds if not workdir.finished(e, seed)] for e in entries]
 
 

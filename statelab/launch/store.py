@@ -84,7 +84,7 @@ class Workdir:
             raise InputError(f"{file} was not written by statelab")
         if saved["format"] != FORMAT:
             raise InputError(f"{file} has format {saved['format']}; this statelab reads {FORMAT}")
-        return Manifest(**saved | {"cells": [Entry(**cell) for cell in saved["cells"]]})
+        return Manifest(cells=[Entry(**cell) for cell in saved.pop("cells")], **saved)
 
     def merged(self, wanted: Manifest) -> Manifest:
         """The saved manifest with the wanted cells and seeds added. It writes nothing."""

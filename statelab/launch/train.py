@@ -6,7 +6,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -40,10 +40,14 @@ class Trainer:
         self.stages = [(round(end * self.steps), as_arrays(task)) for end, task in cell.curriculum]
         self.stages.append((self.steps, self.task))
         self.size = self._group_size(seeds, most_per_device)
+        if any(devices.may_deadlock(self._advance(self.size, task)) for _, task in self.stages):
+            self.program = Program(cell.model, devices.make_mesh(seeds, cell.recipe.batch, count=1))
+            self.size = self._group_size(seeds, most_per_device)
 
     def train(self, folders: Mapping[int, epath.Path]) -> dict[int, dict[str, Any]]:
         """Take each seed to the last step. Returns what training itself measured of each."""
-        seeds, summaries = list(folders), {}
+        seeds = list(folders)
+        summaries: dict[int, dict[str, Any]] = {}
         with _stop_requests() as stopping:
             for first in range(0, len(seeds), self.size):
                 group = {seed: folders[seed] for seed in seeds[first : first + self.size]}
@@ -54,7 +58,7 @@ class Trainer:
         self, folders: Mapping[int, epath.Path], stopping: threading.Event
     ) -> dict[int, dict[str, Any]]:
         states, saved = self._resume(folders)
-        step, count, last_save = min(saved.values()), 1, time.monotonic()
+        step, count, next_save = min(saved.values()), 1, time.monotonic() + SAVE_SECONDS
         with self.monitor.group(folders, step, self.steps) as show:
             while step < self.steps:
                 end, task = next(stage for stage in self.stages if stage[0] > step)
@@ -62,16 +66,16 @@ class Trainer:
                 arguments = states, task, self.recipe, np.int32(step), np.int32(stop)
                 states, seconds = self._call("advance", *arguments)
                 # The processes must agree on each decision, or their collectives would not pair up.
-                now = [stopping.is_set(), time.monotonic() - last_save, seconds]
-                stopped, unsaved, seconds = np.max(devices.from_each_process(now), axis=0)
+                now = [stopping.is_set(), time.monotonic() - next_save, seconds]
+                stopped, overdue, seconds = np.max(devices.from_each_process(now), axis=0)
                 count = max(1, min(8 * count, int(CALL_SECONDS * (stop - step) / seconds)))
                 step = stop
                 show(step, devices.to_host(states._replace(variables=None, optimizer=None)))
-                if stopped or unsaved >= SAVE_SECONDS or step == self.steps:
-                    devices.together(
-                        functools.partial(_save, devices.to_host(states), folders, saved)
-                    )
-                    last_save = time.monotonic()
+                if stopped or overdue > 0 or step == self.steps:
+                    began = time.monotonic()
+                    _save(devices.to_host(states), folders, saved)
+                    # Slow saves come less often, so that they take under 2% of the time.
+                    next_save = time.monotonic() + SAVE_SECONDS * max(1, time.monotonic() - began)
                 if stopped:
                     raise Preempted
         losses, _ = self._call("validate", states, self.task, self.recipe)
@@ -95,7 +99,9 @@ class Trainer:
             raise OSError("the processes see different checkpoints; they must share one workdir")
         lanes = [found[seed] for seed in seeds]
         if 0 in saved.values():
-            fresh, _ = self._call("start", self._place(np.uint32(seeds)), self.task, self.recipe)
+            fresh, _ = self._call(
+                "start", self._place(np.array(seeds, np.uint32)), self.task, self.recipe
+            )
             fresh = devices.to_host(fresh)
             lanes = [_lane(fresh, i) if lane is None else lane for i, lane in enumerate(lanes)]
         return self._place(jax.tree.map(lambda *leaves: np.stack(leaves), *lanes)), saved
@@ -107,7 +113,8 @@ class Trainer:
         most = min(total, most_per_device or total)
         while True:
             lanes = math.ceil(total / math.ceil(total / most))
-            needed = max(self._bytes(lanes * width, task) for _, task in self.stages)
+            usages = (self._advance(lanes * width, t).memory_analysis() for _, t in self.stages)
+            needed = max(u.argument_size_in_bytes + u.temp_size_in_bytes for u in usages)
             if needed <= memory:
                 return lanes * width
             if lanes == 1:
@@ -117,10 +124,9 @@ class Trainer:
                 )
             most = max(1, lanes * memory // needed)
 
-    def _bytes(self, size: int, task: Task) -> int:
-        arguments = self._shapes(size), task, self.recipe, np.int32(0), np.int32(0)
-        usage = self._compiled("advance", *arguments).memory_analysis()
-        return usage.argument_size_in_bytes + usage.temp_size_in_bytes
+    def _advance(self, size: int, task: Task) -> Any:
+        step = np.int32(0)
+        return self._compiled("advance", self._shapes(size), task, self.recipe, step, step)
 
     def _shapes(self, size: int) -> State:
         seeds = jax.ShapeDtypeStruct((size,), np.uint32)
@@ -180,15 +186,15 @@ def _lane(states: State, index: int) -> State:
 def _save(states: State, folders: Mapping[int, epath.Path], saved: dict[int, int]) -> None:
     for index, (seed, folder) in enumerate(folders.items()):
         step = int(states.step[index])
-        if devices.is_mine(index) and step > saved[seed]:
+        if step > saved[seed]:
             checkpoints.save(folder, step, _lane(states, index))
             saved[seed] = step
 
 
 def _summary(state: State, validation_loss: float, steps: int) -> dict[str, Any]:
     curve = loss_curve(state.loss_sum, state.loss_count, steps, steps)
-    sizes: Sequence[int] = [leaf.size for leaf in jax.tree.leaves(state.variables["params"])]
-    metrics = {
+    sizes = [leaf.size for leaf in jax.tree.leaves(state.variables["params"])]
+    metrics: dict[str, Any] = {
         "parameters": sum(sizes),
         "validation_loss": validation_loss,
         "skipped_steps": state.skipped,

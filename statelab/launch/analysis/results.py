@@ -35,8 +35,8 @@ class Results:
 
     def where(self, chosen: pd.DataFrame) -> "Results":
         """The part that matches some row of `chosen`."""
-        tables = (table.merge(chosen) for table in (self.rows, self.losses, self.predictions))
-        return Results(*tables, self.conditions, self.varied)
+        rows, losses, sealed = (t.merge(chosen) for t in (self.rows, self.losses, self.predictions))
+        return Results(rows, losses, sealed, self.conditions, self.varied)
 
 
 def read_results(workdirs: Sequence[Workdir]) -> Results:

@@ -36,7 +36,7 @@ class NCRStudy(Study):
         )
         if preset != "paper":
             config.model.update(input_gain=4.0, row_query_sd=1.0, torch_init=False)
-            config.train.update(optimizer="muon", batch=32, steps=2000, lr=1.2e-2, warmup=100)
+            config.train.update(optimizer="muon", batch=32, steps=1500, lr=1.2e-2, warmup=100)
             config.train.update(decay=1.0, weight_decay=0.2, b2=0.98)
             config.train.update(exhaustive=True, first_hop_share=0.2)
         if preset == "smoke":

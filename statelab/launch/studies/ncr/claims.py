@@ -1,6 +1,7 @@
 """The registered verdicts of the NCR note, as rules over result rows."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -131,7 +132,7 @@ def _median(rows: pd.DataFrame, arm: str, h: int) -> float:
     return median(by_seed(rows, arm, RECOVERED, h=h), dead=0)
 
 
-def _medians(rows: pd.DataFrame, arms: tuple[str, ...], h: int) -> str:
+def _medians(rows: pd.DataFrame, arms: Sequence[str], h: int) -> str:
     return f"h={h}: " + ", ".join(f"{arm} {_median(rows, arm, h):.3f}" for arm in arms)
 
 
@@ -157,7 +158,7 @@ def _require_fair_baselines(rows: pd.DataFrame) -> None:
             raise Vacuous(f"{arm} has {ratio:.2f} times ncr's parameters, outside ±15%")
 
 
-def _on_enough_seeds(verdict: Verdict, rows: pd.DataFrame, arms: tuple | list) -> Verdict:
+def _on_enough_seeds(verdict: Verdict, rows: pd.DataFrame, arms: Sequence[str]) -> Verdict:
     fewest = min(select(rows, arm=arm)["seed"].nunique() for arm in arms)
     if fewest < SEEDS:
         raise Incomplete(f"{fewest} of {SEEDS} seeds, so far {verdict.label} ({verdict.detail})")
@@ -172,7 +173,7 @@ def _passes(passed: bool, detail: str) -> Verdict:
     return Verdict("PASS" if passed else "FAIL", detail)
 
 
-CLAIMS = (
+CLAIMS: Sequence[Claim] = (
     Claim(
         "Axis A",
         axis_a,

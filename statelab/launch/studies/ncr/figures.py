@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.patches import Circle
 
 from statelab.launch.analysis.claims import select
 from statelab.launch.analysis.plots import canvas, colours, log_axis
@@ -68,12 +69,13 @@ def _locked(rows: pd.DataFrame, grid: Grid) -> Figure:
 
 def _eigenvalues(locks: pd.DataFrame, grid: Grid) -> Figure:
     drawing, (whole, near) = canvas(columns=2)
-    whole.plot(*_on_circle(200), color="0.75", lw=0.8)
-    whole.plot(*_on_circle(grid.K), "o", color="0.4", mfc="none", ms=11)
+    whole.add_patch(Circle((0, 0), 1, fill=False, color="0.75", lw=0.8))
+    turn = 2 * np.pi / grid.K
+    roots = np.exp(1j * turn * np.arange(grid.K))
+    whole.plot(roots.real, roots.imag, "o", color="0.4", mfc="none", ms=11)
     colour = colours(locks["seed"])
     for seed, lock in zip(locks["seed"], locks["prediction"], strict=True):
         values = np.array([1, 1j]) @ lock["eigenvalues"]
-        turn = 2 * np.pi / grid.K
         drift = (np.angle(values) + turn / 2) % turn - turn / 2
         whole.plot(values.real, values.imag, ".", color=colour[seed], ms=5)
         near.plot(1000 * drift, np.abs(values), ".", color=colour[seed], ms=5)
@@ -85,8 +87,3 @@ def _eigenvalues(locks: pd.DataFrame, grid: Grid) -> Figure:
         "A colour for each seed."
     )
     return Figure("eigenvalues", caption, drawing)
-
-
-def _on_circle(points: int) -> tuple[np.ndarray, np.ndarray]:
-    angles = np.linspace(0, 2 * np.pi, points + 1)
-    return np.cos(angles), np.sin(angles)

@@ -12,6 +12,7 @@ from jax import Array
 from ncr import spectral
 from ncr.arms import NCR, Arm, LoopedNCR
 from ncr.bottleneck import bottleneck_leak
+from statelab.launch.devices import spread
 from statelab.launch.studies.ncr.depths import COLLAPSE_DEPTHS, Grid
 from statelab.launch.study import Row, Trained
 from statelab.tasks.cycle import Episode, KCycle, cosine
@@ -78,9 +79,10 @@ def _over_episodes(trained: Trained, task: KCycle) -> tuple[dict[str, Any], dict
     """Each score's mean at each depth, and each check's worst value."""
     keys = jax.random.split(trained.key("evaluate"), trained.config.eval.episodes)
     parts = [keys[at : at + EPISODES_AT_ONCE] for at in range(0, len(keys), EPISODES_AT_ONCE)]
-    variables, scores, checks = jax.device_put(trained.variables), [], []
+    scores, checks = [], []
     for part in parts:
-        score, check, shadow = jax.device_get(_read(trained.model, task, variables, part))
+        measured = _read(trained.model, task, trained.variables, spread(part))
+        score, check, shadow = jax.device_get(measured)
         if shadow:
             Z, batch, cosines = shadow
             with np.errstate(invalid="ignore"):  # a diverged seed's gap is NaN, and so untrusted

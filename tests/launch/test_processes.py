@@ -1,0 +1,97 @@
+"""Real processes on loopback: other device counts, signals and lost peers."""
+
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from tests.launch.helpers import finish, parameters, saved_steps, start, start_pair, wait_until
+
+KILLS = int(os.environ.get("STATELAB_TEST_KILLS", 4))
+# One step a call, so that a run lasts long enough to be interrupted.
+SLOW = "train.CALL_SECONDS = 0"
+RUN = ("--seeds=0-2", f"train.steps={max(60, 10 * KILLS)}")
+
+pytestmark = pytest.mark.xdist_group("processes")
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("clean")
+    finish(start(workdir, *RUN, setup="train.SAVE_SECONDS = 60"))
+    return workdir
+
+
+def assert_agrees(workdir, clean, atol):
+    for seed in range(3):
+        np.testing.assert_allclose(parameters(workdir, seed), parameters(clean, seed), 0, atol)
+
+
+def test_kills_at_random_moments_change_nothing(tmp_path, clean):
+    rng, mid_save = random.Random(0), 0
+
+    def saving():
+        return any(tmp_path.glob("cells/*/*/checkpoints/*tmp*"))
+
+    for kill in range(KILLS):
+        reached = saved_steps(tmp_path)[-1:]
+        process = start(tmp_path, *RUN, setup=SLOW)
+        wait_until(lambda reached=reached: saved_steps(tmp_path)[-1:] > reached, process)
+        time.sleep(rng.uniform(0, 0.3))
+        if kill % 2:
+            wait_until(saving, process)
+        process.kill()
+        finish(process, -signal.SIGKILL)
+        mid_save += saving()
+    print(f"{mid_save} of {KILLS} kills came during a save")
+    assert mid_save
+    finish(start(tmp_path, *RUN))
+    assert_agrees(tmp_path, clean, atol=0)
+    assert (tmp_path / "results.csv").read_bytes() == (clean / "results.csv").read_bytes()
+
+
+def test_sigterm_saves_and_other_device_counts_resume(tmp_path, clean):
+    never_saves = f"""{SLOW}
+import time
+train.SAVE_SECONDS, call = 1e9, train.Trainer._call
+train.Trainer._call = lambda *args: time.sleep(0.2) or call(*args)"""
+    process = start(tmp_path, *RUN, devices=8, setup=never_saves)
+    wait_until(lambda: any(tmp_path.glob("cells/*/seed-2/progress.json")), process)
+    process.send_signal(signal.SIGSTOP)
+    assert not saved_steps(tmp_path)
+    assert "another run is using" in finish(start(tmp_path, *RUN), 1)
+    process.terminate()
+    process.send_signal(signal.SIGCONT)
+    assert "run the same command to resume" in finish(process, 143)
+    assert 0 < saved_steps(tmp_path)[0] < 60
+    finish(start(tmp_path, *RUN, devices=3))
+    assert_agrees(tmp_path, clean, atol=2e-5)
+
+
+def test_two_processes_survive_sigterm_and_a_lost_peer(tmp_path, clean):
+    first, second = start_pair(tmp_path, *RUN, devices=2, setup=SLOW)
+    wait_until(lambda: saved_steps(tmp_path), first)
+    second.terminate()
+    assert all("stopped and saved" in finish(process, 143) for process in (first, second))
+    assert len({saved_steps(tmp_path, seed)[-1] for seed in range(3)}) == 1
+
+    for victim in (0, 1):
+        reached = saved_steps(tmp_path)[-1:]
+        pair = start_pair(tmp_path, *RUN, devices=2, setup=SLOW)
+        wait_until(lambda reached=reached: saved_steps(tmp_path)[-1:] > reached, pair[0])
+        pair[victim].kill()
+        finish(pair[victim], -signal.SIGKILL)
+        assert "run the same command to resume" in finish(pair[1 - victim], None)
+
+    for process in start_pair(tmp_path, *RUN, devices=2):
+        finish(process)
+    assert_agrees(tmp_path, clean, atol=2e-5)
+
+
+def test_a_batch_split_over_two_processes(tmp_path, clean):
+    for process in start_pair(tmp_path, *RUN, "--seeds=1"):
+        finish(process)
+    np.testing.assert_allclose(parameters(tmp_path, 1), parameters(clean, 1), atol=2e-5)

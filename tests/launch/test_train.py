@@ -1,0 +1,188 @@
+import dataclasses
+import functools
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import struct
+
+import statelab
+from statelab.launch import devices, train
+from statelab.launch.errors import InputError
+from statelab.launch.keys import derive_key
+from statelab.launch.monitor import Monitor
+from statelab.launch.step import Program, initial_state
+from statelab.launch.studies import find_study
+from tests.launch import toy_study
+from tests.launch.helpers import parameters, run_toy
+
+
+def toy_cell():
+    return toy_study.STUDY.cells(toy_study.STUDY.config("cpu"))[0]
+
+
+def test_training_matches_a_plain_optax_loop(tmp_path):
+    run_toy(tmp_path, seeds=[3, 2**32 - 1])
+    cell = toy_cell()
+    rates = [0.02 * min((step + 1) / 5, 1, (60 - step) / 30) for step in range(60)]
+    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(lambda n: jnp.array(rates)[n]))
+
+    @jax.jit
+    def step(variables, state, task, key):
+        x, y = jax.vmap(task.sample)(jax.random.split(key, 24))
+        grads = jax.grad(lambda v: jnp.mean((cell.model.apply(v, x) - y) ** 2))(variables)
+        updates, state = optimizer.update(grads, state)
+        return optax.apply_updates(variables, updates), state
+
+    for seed in (3, 2**32 - 1):
+        variables = cell.model.init(derive_key(seed, "init"), jnp.zeros((1, 2)))
+        state = optimizer.init(variables)
+        for n in range(60):
+            task = cell.task.replace(slope=0.5 if n < 15 else 1.0)
+            variables, state = step(variables, state, task, derive_key(seed, "train", n))
+        want = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(variables)])
+        np.testing.assert_allclose(parameters(tmp_path, seed), want, atol=2e-5)
+
+
+def test_a_seed_is_the_same_alone_among_others_and_in_groups(tmp_path, monkeypatch):
+    run_toy(tmp_path / "alone", seeds=[9])
+    run_toy(tmp_path / "together", seeds=range(16))
+    run_toy(tmp_path / "grouped", seeds=range(16), group=1)
+    for name in ("together", "grouped"):
+        want = parameters(tmp_path / "alone", 9)
+        np.testing.assert_allclose(parameters(tmp_path / name, 9), want, atol=2e-5)
+    assert np.abs(parameters(tmp_path / "together", 8) - want).max() > 0.1
+
+
+def test_groups_shrink_to_fit_the_memory(monkeypatch):
+    cell = toy_cell()
+    whole = train.Trainer(cell, 32, None, Monitor())
+    usage = whole._advance(32, whole.task).memory_analysis()
+    needed = usage.argument_size_in_bytes + usage.temp_size_in_bytes
+    monkeypatch.setattr(devices, "memory_per_device", lambda: int(0.7 * needed))
+    assert (whole.size, train.Trainer(cell, 32, None, Monitor()).size) == (32, 16)
+
+
+def test_a_config_too_large_is_refused_and_leaves_the_workdir_usable(tmp_path):
+    with pytest.raises(InputError, match=r"lower train\.batch"):
+        run_toy(tmp_path, {"train.batch": 2**30, "model.width": 4096})
+    assert run_toy(tmp_path).verdicts[0]["verdict"] == "PASS"
+
+
+def test_a_diverged_seed_is_marked_kept_and_harmless(tmp_path):
+    report = run_toy(tmp_path / "all", {"model.fragile": True}, seeds=range(8))
+    values = report.rows.pivot(index="seed", columns="metric", values="value")
+    dead = values.index[values["diverged"] == 1]
+    assert 0 < len(dead) < 8
+    assert list(values["skipped_steps"]) == list(60 * values["diverged"])
+    assert report.diverged == [f"seed {seed} of narrow,n=2" for seed in dead]
+    assert [s.seed for s in statelab.status(tmp_path / "all") if s.state == "diverged"] == list(
+        dead
+    )
+    assert f"{values['error'].fillna(np.inf).median():.4f}" in report.verdicts[0]["detail"]
+    living = values.index.difference(dead)[0]
+    run_toy(tmp_path / "one", {"model.fragile": True}, seeds=[living])
+    np.testing.assert_allclose(
+        parameters(tmp_path / "all", living), parameters(tmp_path / "one", living), atol=2e-5
+    )
+
+
+def test_values_that_change_no_shape_share_one_compilation(tmp_path):
+    sweep = {"train.lr": [0.01, 0.02], "train.steps": [10, 20], "task.slope": [1, 2]}
+    train._compile.cache_clear()
+    run_toy(tmp_path, sweep=sweep, seeds=[0])
+    assert train._compile.cache_info().misses == 3  # start, advance and validate
+
+
+def test_a_task_that_calls_lapack_keeps_threads_free():
+    @struct.dataclass
+    class Rotated(toy_study.Regression):
+        def sample(self, key):
+            x = jnp.linalg.qr(jax.random.normal(key, (self.n, self.n)))[0][0]
+            return x, x.sum()
+
+    cell = dataclasses.replace(toy_cell(), task=Rotated(2), curriculum=())
+    assert train.Trainer(cell, 8, None, Monitor()).program.mesh.size == 1
+    assert train.Trainer(toy_cell(), 8, None, Monitor()).program.mesh.size == 8
+
+
+def test_losses_reach_tensorboard(tmp_path):
+    from tensorboardX.proto.event_pb2 import Event
+
+    run_toy(tmp_path, seeds=[0])
+    (file,) = tmp_path.glob("cells/*/seed-0/events.out.tfevents.*")
+    data, logged = file.read_bytes(), []
+    while data:  # each record: 8 bytes of length, a checksum, the event, a checksum
+        length = int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+        logged += [(event.step, value.simple_value) for value in event.summary.value]
+    assert len(logged) == 60
+    np.testing.assert_allclose(
+        logged, json.loads(file.with_name("result.json").read_text())["loss"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("seeds", "batch", "count", "shape"),
+    [
+        (5, 256, 32, (2, 16)),
+        (3, 256, 32, (4, 8)),
+        (5, 32, 2, (2, 1)),
+        (1, 32, 3, (3, 1)),
+        (64, 8, 8, (8, 1)),
+    ],
+)
+def test_mesh_shapes(seeds, batch, count, shape):
+    assert devices.mesh_shape(seeds, batch, count) == shape
+
+
+def test_cpu_device_counts():
+    cases = [(5, 2), (1, 2), (5, 4), (5, 16), (64, 16), (3, 1)]
+    assert [devices.cpu_devices(*case) for case in cases] == [2, 2, 3, 10, 16, 1]
+
+
+def every_arm():
+    cells = {}
+    for study in map(find_study, statelab.studies()):
+        for cell in study.cells(study.config("smoke")):
+            cells.setdefault(
+                (cell.model, cell.task), pytest.param(cell, id=f"{study.name}-{cell.arm}")
+            )
+    return list(cells.values())
+
+
+@pytest.mark.parametrize("cell", every_arm())
+def test_every_step_lowers_for_accelerators_and_seeds_need_no_collective(cell):
+    def lowered(seeds, optimizer):
+        task, recipe = train.as_arrays((cell.task, cell.recipe.replace(optimizer=optimizer)))
+        program = Program(cell.model, devices.make_mesh(seeds, recipe.batch))
+        states = jax.eval_shape(program.start, np.arange(seeds, dtype=np.uint32), task, recipe)
+        export = jax.export.export(jax.jit(program.advance), platforms=["tpu", "cuda"])
+        return export(states, task, recipe, np.int32(0), np.int32(1)).mlir_module()
+
+    by_seed, by_batch = lowered(8, "muon"), lowered(1, "adam")
+    assert "all_reduce" in by_batch
+    for word in ("all_reduce", "all_gather", "all_to_all", "collective_permute", "callback"):
+        assert word not in by_seed
+
+
+@pytest.mark.parametrize("cell", every_arm())
+def test_models_work_under_a_users_pmap(cell):
+    task = cell.task
+    variables = jax.jit(lambda: initial_state(cell.model, 0, task, cell.recipe).variables)()
+
+    def loss(variables, keys):
+        batch = jax.vmap(task.sample)(keys)
+        return task.loss(task.predict(functools.partial(cell.model.apply, variables), batch), batch)
+
+    def mean_gradient(variables, keys):
+        return jax.lax.pmean(jax.grad(loss)(variables, keys), "batch")
+
+    keys = jax.random.split(jax.random.key(0), 4)
+    split = jax.pmap(mean_gradient, "batch", in_axes=(None, 0))(variables, keys.reshape(2, 2))
+    whole = jax.jit(jax.grad(loss))(variables, keys)
+    for got, want in zip(*map(jax.tree.leaves, jax.device_get((split, whole))), strict=True):
+        np.testing.assert_allclose(got[0], want, atol=1e-5, rtol=1e-3)

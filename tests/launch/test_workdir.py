@@ -1,0 +1,204 @@
+import csv
+import errno
+import json
+import os
+import shutil
+import threading
+
+import numpy as np
+import pytest
+from etils import epath
+
+import statelab
+from statelab.launch import checkpoints, lock, train
+from statelab.launch.errors import InputError, Preempted
+from tests.launch import toy_study
+from tests.launch.helpers import TOY, parameters, run_toy, saved_steps, snapshot
+
+
+def interrupt_after(monkeypatch, step):
+    """Save after every call, and stop once `step` has been saved for every seed."""
+    save = train._save
+
+    def save_then_stop(states, *args):
+        save(states, *args)
+        if states.step.min() >= step:
+            raise Preempted
+
+    monkeypatch.setattr(train, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(train, "_save", save_then_stop)
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return run_toy(tmp_path_factory.mktemp("clean")).path.parent
+
+
+@pytest.fixture
+def half_done(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Preempted):
+        interrupt_after(patch, 15)
+        run_toy(tmp_path)
+    return tmp_path
+
+
+def test_finished_cells_are_kept_when_seeds_and_arms_are_added(tmp_path):
+    run_toy(tmp_path, seeds=[0, 1])
+    before = snapshot(tmp_path / "cells")
+    report = run_toy(tmp_path, seeds="1-2", arms="narrow,wide")
+    assert before.items() <= snapshot(tmp_path / "cells").items()
+    assert report.rows.groupby("arm")["seed"].unique().map(list).to_dict() == {
+        "narrow": [0, 1, 2],
+        "wide": [1, 2],
+    }
+
+
+def test_another_config_is_refused_and_nothing_changes(clean):
+    before = snapshot(clean)
+    with pytest.raises(InputError, match=r"train\.lr is 0\.02 there, 0\.5 here"):
+        run_toy(clean, {"train.lr": 0.5})
+    with pytest.raises(InputError, match='study is "toy" there, "ncr" here'):
+        statelab.run("ncr", workdir=clean)
+    assert snapshot(clean) == before
+
+
+@pytest.mark.parametrize("name", ["config.json", "results.csv"])
+def test_someone_elses_files_are_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match=name):
+        run_toy(tmp_path)
+    assert snapshot(tmp_path) == {tmp_path / name: b"{}"}
+
+
+def test_status_and_report_of_an_unfinished_sweep(half_done):
+    assert {(s.state, s.steps) for s in statelab.status(half_done)} == {("training", 60)}
+    assert statelab.report(half_done).verdicts[0]["verdict"] == "incomplete"
+    with pytest.raises(InputError, match="has not finished"):
+        statelab.load(half_done, "narrow")
+
+
+@pytest.mark.parametrize("damage", ["truncated", "one byte", "emptied"])
+def test_a_damaged_checkpoint_falls_back_with_a_warning(half_done, clean, damage, caplog):
+    (newest,) = half_done.glob(f"cells/*/seed-1/checkpoints/{saved_steps(half_done, 1)[-1]}")
+    for file in [path for path in newest.rglob("d/*") if path.is_file()]:
+        data = bytearray(file.read_bytes())
+        data[len(data) // 3] ^= 1
+        file.write_bytes(data if damage == "one byte" else data[:10])
+    if damage == "emptied":
+        shutil.rmtree(newest)
+        newest.mkdir()
+    run_toy(half_done)
+    assert f"{newest} is damaged" in caplog.text
+    for seed in range(3):
+        np.testing.assert_array_equal(parameters(half_done, seed), parameters(clean, seed))
+
+
+def test_a_full_disk_loses_nothing(half_done, clean, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = saved_steps(half_done)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(OSError, match=r"cannot save.*No space left"),
+    ):
+        patch.setattr(checkpoints.ocp, "save", full)
+        run_toy(half_done)
+    assert saved_steps(half_done) == before
+    run_toy(half_done)
+    assert (half_done / "results.csv").read_text() == (clean / "results.csv").read_text()
+
+
+def test_a_lease_blocks_only_while_its_holder_lives(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.2)
+    file = epath.Path(tmp_path / "lock")
+    file.write_text("left by a dead run")
+    threads = threading.active_count()
+    with lock.lease(file), pytest.raises(lock.WorkdirBusy), lock.lease(file):
+        pass
+    assert not file.exists()
+    assert threading.active_count() == threads
+
+
+def test_a_sweep_picks_on_validation_data_and_judges_conditions_apart(tmp_path):
+    sweep = {"train.lr": [1e-5, 0.02], "task.n": [2, 3], "task.slope": [0.5]}
+    report = run_toy(tmp_path, sweep=sweep, seeds=[0])
+    assert list(report.rows.columns[:7]) == [
+        "arm",
+        "seed",
+        "n",
+        "task.slope",
+        "train.lr",
+        "metric",
+        "value",
+    ]
+    assert len(report.selection) == 2
+    assert all(
+        "train.lr=0.02, the best of 2 on validation data" in line for line in report.selection
+    )
+    assert [(v["conditions"]["n"], v["verdict"]) for v in report.verdicts] == [
+        (2, "PASS"),
+        (3, "PASS"),
+    ]
+    picked = statelab.load(tmp_path, "narrow", where={"train.lr": 1e-5, "n": 3})
+    assert (picked.config.train.lr, picked(np.ones((4, 3))).shape) == (1e-5, (4,))
+    with pytest.raises(InputError, match="must pick one"):
+        statelab.load(tmp_path, "narrow")
+
+
+def test_workdirs_are_reported_together(clean, tmp_path):
+    run_toy(tmp_path / "other", {"task.n": 3})
+    before = snapshot(tmp_path / "other")
+    report = statelab.report(tmp_path / "other", clean)
+    assert [v["conditions"] for v in report.verdicts] == [{"n": 2}, {"n": 3}]
+    assert snapshot(tmp_path / "other") == before
+    with pytest.raises(InputError, match="holds other results"):
+        statelab.report(clean, out=tmp_path / "other")
+    shutil.copytree(clean, tmp_path / "copy")
+    with pytest.raises(InputError, match="is in both"):
+        statelab.report(tmp_path / "copy", clean)
+
+
+def test_a_workdir_opens_where_its_study_file_is_absent(tmp_path):
+    file = shutil.copy(TOY, tmp_path / "mine.py")
+    statelab.run(file, workdir=tmp_path / "here", seeds=[0], arms="narrow")
+    want = parameters(tmp_path / "here", 0)
+    file.unlink()
+    np.testing.assert_array_equal(
+        parameters((tmp_path / "here").rename(tmp_path / "there"), 0), want
+    )
+
+
+def test_a_config_file_sets_values_and_a_grid(tmp_path):
+    file = tmp_path / "grid.py"
+    file.write_text(
+        "def configure(config):\n    config.train.steps = 7\nSWEEP = {'train.lr': [1, 2]}"
+    )
+    run_toy(tmp_path / "run", config=file, seeds=[0])
+    assert [(s.cell, s.step) for s in statelab.status(tmp_path / "run")] == [
+        ("narrow,n=2,train.lr=1.0", 7),
+        ("narrow,n=2,train.lr=2.0", 7),
+    ]
+
+
+def test_users_text_stays_text(tmp_path, capsys):
+    name = "=SUM(1)<script>[/bold]$\\x$/../../up"
+    report = statelab.run(toy_study.STUDY, {"name": name}, workdir=tmp_path, arms=[name], seeds=[0])
+    with (tmp_path / "results.csv").open() as file:
+        assert {row["arm"] for row in csv.DictReader(file)} == {f"'{name}"}
+    assert "<script>" not in report.path.read_text()
+    assert name in capsys.readouterr().err
+    assert len(list(tmp_path.glob("cells/*/seed-0"))) == 1
+    assert statelab.load(tmp_path, name, study=toy_study.STUDY).cell.arm == name
+
+
+def test_a_study_may_train_nothing(tmp_path):
+    class Count(toy_study.Toy):
+        def cells(self, config):
+            return [statelab.Cell("plain", conditions={"n": 1})]
+
+        def measure(self, trained):
+            yield {"metric": "error", "value": trained.seed / 100}
+
+    assert statelab.run(Count(), workdir=tmp_path).verdicts[0]["detail"] == "median error 0.0100"
+    assert json.loads((tmp_path / "verdict.json").read_text())["verdicts"][0]["verdict"] == "PASS"
