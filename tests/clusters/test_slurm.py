@@ -61,6 +61,14 @@ def test_requeues(slurm, monkeypatch, exits, state, runs):
     assert "--distributed" not in slurm.runs()[0]["arguments"]
 
 
+def test_sbatch_sees_the_sites_configuration_but_not_an_enclosing_job(slurm, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", "site.conf")
+    monkeypatch.setenv("SLURM_NTASKS", "9")
+    slurm.launch("--on=slurm")
+    inherited = (slurm.root / "inherited").read_text()
+    assert "SLURM_CONF=site.conf" in inherited and "SLURM_NTASKS" not in inherited
+
+
 def test_a_refusal_by_sbatch_is_shown(slurm):
     result = slurm.launch("--on=slurm", "--partition=missing")
     assert result.exit_code == 1 and "invalid partition" in result.stderr
@@ -91,15 +99,13 @@ def test_a_real_slurm_job_is_stopped_requeued_and_finishes(tmp_path):
 
     workdir = tmp_path / 'it\'s a "$HOME"'
     launch = [sys.executable, "-m", "statelab", "launch", "ncr", "--on=slurm", "--cpus=1"]
-    run = ["--preset=smoke", "--arms=ncr", "--seeds=0", f"--workdir={workdir}", "train.steps=3000"]
+    run = ["--preset=smoke", "--arms=ncr", "--seeds=0", f"--workdir={workdir}", "train.steps=9000"]
     partition = f"--partition={os.environ['STATELAB_TEST_SLURM_PARTITION']}"
     job = re.findall(r"Submitted job (\d+)", output(*launch, *run, partition))[0]
     log = workdir / "launch" / f"{job}_0_log.out"
     try:
         wait_for(lambda: any(workdir.rglob("*tfevents*")))
         output("scancel", "--signal=TERM", job)  # as Slurm does shortly before the time limit
-        wait_for(lambda: "JobState=PENDING" in output("scontrol", "show", "job", job))
-        output("scontrol", "update", f"JobId={job}", "StartTime=now")
         wait_for(lambda: re.search("=(COMPLETED|FAILED)", output("scontrol", "show", "job", job)))
         assert "Restarts=1" in output("scontrol", "show", "job", job)
     finally:

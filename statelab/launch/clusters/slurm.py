@@ -1,6 +1,7 @@
 """Run on Slurm through submitit, in this Python environment and from a snapshot of the code."""
 
 import dataclasses
+import os
 import re
 import shlex
 import shutil
@@ -46,7 +47,10 @@ class _ShellExecutor(submitit.SlurmExecutor):
         return self._make_submission_file_text(command, uid="")
 
     def submit_script(self, command: str) -> submitit.Job:
+        # Forget the job that we may be inside, but not the site's or the user's settings.
+        site = {k: v for k, v in os.environ.items() if k.startswith(("SLURM_CONF", "SBATCH_"))}
         with submitit.helpers.clean_env():
+            os.environ.update(site)
             return self._submit_command(command)
 
 
