@@ -16,15 +16,17 @@ LinearMap = Callable[[Arrays, Arrays], Arrays]
 
 
 def with_backward(
-    function: Callable[[Any], Any],
-    forward: Callable[[Any], tuple[Any, Any]],
-    backward: Callable[[Any, Any, Any], Any],
+    forward: Callable[[Any], tuple[Any, Any]], backward: Callable[[Any, Any, Any], Any]
 ) -> Callable[[Any], Any]:
-    """Gives `function`, from one pytree to another, a backward pass.
+    """The function `inputs → outputs`, where `forward(inputs)` returns `(outputs, saved)`.
 
-    `forward(inputs)` returns `(function(inputs), saved)`. `backward(inputs, saved, cotangents)`
-    returns the inputs' cotangents, with `None` for integer and boolean inputs.
+    `backward(inputs, saved, cotangents)` returns the inputs' cotangents, with `None` for integer
+    and boolean inputs. Where no gradient is taken, XLA drops `saved` as dead code.
     """
+
+    def function(inputs: Any) -> Any:
+        return forward(inputs)[0]
+
     wrapped = jax.custom_jvp(function)
 
     @wrapped.defjvp
@@ -35,20 +37,22 @@ def with_backward(
         nonzero, tangent_tree = jax.tree.flatten(inexact_only(*primals, *tangents))
 
         def push(known: Arrays, tangents: Arrays) -> Arrays:
-            _, inputs, _ = known_tree.unflatten(known)
-            moving, restricted = restrict_to_inexact(function, inputs)
+            _, inputs, _ = jax.tree.unflatten(known_tree, known)
+            moving, restricted = _restrict_to_inexact(function, inputs)
             return jax.tree.leaves(
-                jax.jvp(restricted, (moving,), (tangent_tree.unflatten(tangents),))[1]
+                jax.jvp(restricted, (moving,), (jax.tree.unflatten(tangent_tree, tangents),))[1]
             )
 
         def pull(known: Arrays, cotangents: Arrays) -> Arrays:
-            _, inputs, saved = known_tree.unflatten(known)
-            return jax.tree.leaves(backward(inputs, saved, result_tree.unflatten(cotangents)))
+            _, inputs, saved = jax.tree.unflatten(known_tree, known)
+            return jax.tree.leaves(
+                backward(inputs, saved, jax.tree.unflatten(result_tree, cotangents))
+            )
 
         changes = _derivative.bind(
             *known, *nonzero, push=push, pull=pull, n_known=len(known), n_out=len(results)
         )
-        return outputs, result_tree.unflatten(changes)
+        return outputs, jax.tree.unflatten(result_tree, changes)
 
     return wrapped
 
@@ -60,7 +64,14 @@ def inexact_only(like: Any, tree: Any) -> Any:
     )
 
 
-def restrict_to_inexact(function: Callable[[Any], Any], inputs: Any) -> tuple[Any, Callable]:
+def vjp_of_inexact(function: Callable[[Any], Any], inputs: Any) -> tuple[Any, Callable]:
+    """`jax.vjp` of a function of one pytree, giving `None` for its integers and booleans."""
+    moving, restricted = _restrict_to_inexact(function, inputs)
+    outputs, pullback = jax.vjp(restricted, moving)
+    return outputs, lambda cotangents: pullback(cotangents)[0]
+
+
+def _restrict_to_inexact(function: Callable[[Any], Any], inputs: Any) -> tuple[Any, Callable]:
     """The differentiable part of `inputs`, and `function` as a function of that part alone."""
 
     def restricted(moving: Any) -> Any:
@@ -87,7 +98,7 @@ def _transpose(cotangents: Arrays, *operands: Any, pull: LinearMap, n_known: int
 
 
 def _differentiate(operands: Arrays, tangents: Arrays, **params: Any) -> Any:
-    moving, restricted = restrict_to_inexact(lambda x: _evaluate(*x, **params), list(operands))
+    moving, restricted = _restrict_to_inexact(lambda x: _evaluate(*x, **params), list(operands))
     changes = jax.tree.map(
         lambda _, change: ad.instantiate_zeros(change),
         moving,

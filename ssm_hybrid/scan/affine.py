@@ -1,7 +1,7 @@
 """Scans of h_t = a_t h_{t-1} + b_t, with a_t a number or a matrix."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -13,7 +13,8 @@ from ssm_hybrid.scan.arguments import check_dtype, check_shapes, given
 from ssm_hybrid.scan.devices import evaluate
 from ssm_hybrid.scan.masks import blank
 from ssm_hybrid.scan.plan import Method, affine_method, check_choices
-from ssm_hybrid.scan.tiles import Tokens, tiled_scan
+from ssm_hybrid.scan.states import associative_states, sequential_states
+from ssm_hybrid.scan.tiles import Tokens
 
 
 def linear_scan(
@@ -72,21 +73,6 @@ def matrix_scan(
     return _scan(_Affine(True, method, precision), arrays, axis_name)
 
 
-def associative_states(
-    apply: Callable[[jax.Array, jax.Array], jax.Array],
-    gains: jax.Array,
-    offsets: jax.Array,
-    state: jax.Array,
-) -> jax.Array:
-    """The state after each of the maps s → apply(gain, s) + offset along axis 1, in log depth."""
-
-    def compose(first: Any, second: Any) -> tuple[jax.Array, jax.Array]:
-        return apply(second[0], first[0]), apply(second[0], first[1]) + second[1]
-
-    offsets = offsets.at[:, 0].add(apply(gains[:, 0], state))
-    return lax.associative_scan(compose, (gains, offsets), axis=1)[1]
-
-
 def _scan(
     recurrence: "_Affine", arrays: Tokens, axis_name: Hashable | None
 ) -> tuple[jax.Array, jax.Array]:
@@ -137,34 +123,36 @@ class _Affine:
         return state.astype(jnp.result_type(tokens["a"], tokens["b"], jnp.float32)), tokens
 
     def run(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-        states, last = self._states(state, tokens)
+        states, last = self._states(*self._maps(tokens, state.dtype), state)
+        if jnp.iscomplexobj(states) == jnp.iscomplexobj(tokens["b"]):
+            states = states.astype(tokens["b"].dtype)
         return (states[..., 0], last[..., 0]) if self.dense else (states, last)
 
+    run_from_zero = run
+
     def summarise(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-        identity = self._identity(state.dtype, state) + jnp.zeros_like(state)
-        unforced = tokens | {"b": jnp.zeros_like(tokens["a"])}
-        return self._states(identity, unforced)[1], self._states(jnp.zeros_like(state), tokens)[1]
+        gains, offsets = self._maps(tokens, state.dtype)
+        zero = jnp.zeros_like(state)
+        _, gain = self._states(gains, jnp.zeros_like(gains), self._identity(gains) + zero)
+        return gain, self._states(gains, offsets, zero)[1]
 
-    def _states(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-        turns_complex = jnp.iscomplexobj(state) and not jnp.iscomplexobj(tokens["b"])
-        dtype = state.dtype if turns_complex else tokens["b"].dtype
-        if affine_method(self.method) == "associative" and tokens["b"].shape[1] > 1:
-            states = associative_states(self.apply, *self._maps(tokens, state.dtype), state)
-            return states.astype(dtype), states[:, -1]
-
-        def step(state: jax.Array, token: Tokens, _: None) -> tuple[jax.Array, jax.Array, None]:
-            gain, offset = self._maps(token, state.dtype)
-            state = self.apply(gain[:, 0], state) + offset[:, 0]
-            return state, state[:, None].astype(dtype), None
-
-        return tiled_scan(step, state, tokens, len(state), 1)[::-1]
+    def _states(self, *maps_and_state: jax.Array) -> tuple[jax.Array, jax.Array]:
+        sequential = affine_method(self.method) == "sequential"
+        return (sequential_states if sequential else associative_states)(
+            self.apply, *maps_and_state
+        )
 
     def _maps(self, tokens: Tokens, dtype: Any) -> tuple[jax.Array, jax.Array]:
-        gains, mask = tokens["a"].astype(dtype), tokens.get("mask")
+        gains, offsets, mask = (
+            tokens["a"].astype(dtype),
+            tokens["b"].astype(dtype),
+            tokens.get("mask"),
+        )
         if "reset" in tokens:
             gains = blank(gains, ~tokens["reset"])
-        gains = blank(gains, mask, self._identity(dtype, tokens["b"]))
-        return gains, blank(tokens["b"].astype(dtype), mask)
+        return blank(gains, mask, self._identity(gains)), blank(offsets, mask)
 
-    def _identity(self, dtype: Any, columns: jax.Array) -> jax.Array:
-        return jnp.eye(columns.shape[-2], dtype=dtype) if self.dense else jnp.ones((), dtype)
+    def _identity(self, gains: jax.Array) -> jax.Array:
+        return (
+            jnp.eye(gains.shape[-1], dtype=gains.dtype) if self.dense else jnp.ones((), gains.dtype)
+        )

@@ -1,21 +1,28 @@
-"""Small dense linear algebra, batched over leading axes."""
+"""Small dense linear algebra, batched over leading axes, in the forms that XLA runs fastest."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+# Above this size, matrix products beat the scalar work of substitution.
 _SUBSTITUTION_LIMIT = 16
 
 
-def sibling_blocks(position: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Tiles the strict lower triangle with squares of side 1, 2, 4, …; yields (side, their mask)."""
-    row, column = position[:, None], position
-    for level in range(int(position.max()).bit_length()):
-        yield 1 << level, ((row ^ column) >> level == 1) & (row > column)
+def row_sums(x: jax.Array) -> jax.Array:
+    """[..., n] → [..., 1]. On a CPU, a product with ones is far faster than a short reduction."""
+    return jnp.matmul(x, np.ones((x.shape[-1], 1), x.dtype), precision="highest")
+
+
+def spread(weights: jax.Array, like: jax.Array) -> jax.Array:
+    """Broadcasts [..., 1] to the width of `like`, in such a way that its gradient is `row_sums`."""
+    if weights.shape[-1] > 1:
+        return weights
+    return jnp.matmul(weights, np.ones((1, like.shape[-1]), like.dtype), precision="highest")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,35 +32,72 @@ class Algebra:
     precision: lax.PrecisionLike
 
     def dot(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        """a b."""
         return jnp.einsum("...ij,...jk->...ik", a, b, precision=self.precision)
 
-    def scale_rows(self, weights: jax.Array, x: jax.Array) -> jax.Array:
-        if weights.shape[-1] == 1:
-            weights = jnp.matmul(weights, np.ones((1, x.shape[-1]), x.dtype), precision="highest")
-        return weights * x
+    def dot_rows(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        """a bᵀ."""
+        return _dot_rows(self.precision, a, b)
+
+    def dot_columns(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        """aᵀ b."""
+        if _transposing_pays(a):
+            return self.dot(_transposed(a), b)
+        return jnp.einsum("...ji,...jk->...ik", a, b, precision=self.precision)
 
     def invert(self, lower: jax.Array) -> jax.Array:
-        """(I + lower)⁻¹ for a strictly lower triangular matrix."""
+        """(I + lower)⁻¹ for a strictly lower triangular matrix, by 2×2 blocks.
+
+        Series such as (I − L)(I + L²)(I + L⁴)… are shorter, but explode when keys repeat.
+        """
         size = lower.shape[-1]
         if size <= _SUBSTITUTION_LIMIT:
-            rows: list[jax.Array] = []
-            for i, unit in enumerate(np.eye(size, dtype=lower.dtype)):
-                row = unit + jnp.zeros_like(lower[..., 0, :])
-                for j in range(i):
-                    row -= lower[..., i, j : j + 1] * rows[j]
-                rows.append(row)
-            return jnp.stack(rows, -2)
+            return _forward_substitution(lower)
         half = -(-size // 2)
-        lower = jnp.pad(lower, [(0, 0)] * (lower.ndim - 2) + [(0, size % 2)] * 2)
+        lower = _pad(lower, rows=size % 2, columns=size % 2)
         top, bottom = self.invert(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
         corner = -self.dot(self.dot(bottom, lower[..., half:, :half]), top)
-        return jnp.block([[top, jnp.zeros_like(top)], [corner, bottom]])[..., :size, :size]
+        return jnp.block([[_pad(top, rows=0, columns=half)], [corner, bottom]])[..., :size, :size]
 
-    def solve(self, lower: jax.Array, inverse: jax.Array, rhs: jax.Array) -> jax.Array:
-        """(I + lower)⁻¹ rhs, with derivatives that never pass through the making of `inverse`."""
-        return lax.custom_linear_solve(
-            lambda x: x + self.dot(lower, x),
-            rhs,
-            solve=lambda _, x: self.dot(inverse, x),
-            transpose_solve=lambda _, x: self.dot(inverse.mT, x),
-        )
+
+@jax.jit
+def _forward_substitution(lower: jax.Array) -> jax.Array:
+    """Unrolled, it runs across the whole batch at once on any backend, and needs no LAPACK."""
+    rows: list[jax.Array] = []
+    for i in range(lower.shape[-1]):
+        row = -lower[..., i, :]
+        for j in range(1, i):
+            row -= lower[..., i, j : j + 1] * rows[j]
+        rows.append(row)
+    return jnp.stack(rows, -2) + np.eye(len(rows), dtype=lower.dtype)
+
+
+def _pad(x: jax.Array, rows: int, columns: int) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, rows), (0, columns)])
+
+
+def _transposing_pays(a: jax.Array) -> bool:
+    """XLA's CPU kernel for aᵀ b is slow to start, so a small `a` is better transposed first."""
+    rows, columns = a.shape[-2:]
+    return jax.default_backend() == "cpu" and rows > 1 and rows * columns <= 2048
+
+
+def _transposed(a: jax.Array) -> jax.Array:
+    """The barriers stop XLA from folding the transpose back into its neighbours."""
+    return lax.optimization_barrier(lax.optimization_barrier(a).mT)
+
+
+def _plain_dot_rows(precision: lax.PrecisionLike, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum("...ij,...kj->...ik", a, b, precision=precision)
+
+
+_dot_rows = jax.custom_jvp(_plain_dot_rows, nondiff_argnums=(0,))
+
+
+@_dot_rows.defjvp
+def _dot_rows_jvp(precision: lax.PrecisionLike, primals: Any, tangents: Any) -> Any:
+    """The product rule, written so that the gradient of `b` comes out as `dot_columns` would."""
+    (a, b), (da, db) = primals, tangents
+    dot = functools.partial(_plain_dot_rows, precision)
+    out = dot(a, b)
+    return out, dot(da, b) + (_transposed(dot(db, a)) if _transposing_pays(out) else dot(a, db))

@@ -113,7 +113,7 @@ def delta_product(
 ) -> tuple[jax.Array, jax.Array]:
     """DeltaProduct: each token decays the state once, takes n delta-rule steps, and then reads.
 
-        S ← exp(g_t) S,    S ← S + β_ti k_ti (v_ti − Sᵀ k_ti)ᵀ for i = 1…n,    o_t = Sᵀ (scale · q_t)
+        S ← exp(g_t) S,    S ← S + β_ti k_ti (v_ti − Sᵀ k_ti)ᵀ for i ≤ n,    o_t = Sᵀ (scale · q_t)
 
     `k` is [B, T, n, G, K], `v` is [B, T, n, H, V] and `beta` is [B, T, n, H]. The other arguments,
     the results and the condition for stability are as in `delta_rule`.

@@ -1,17 +1,17 @@
 """What happens between chunks: a sequential sweep, or an associative scan of their affine maps."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
 
-from ssm_hybrid.scan.affine import associative_states
 from ssm_hybrid.scan.algebra import Algebra
-from ssm_hybrid.scan.chunk import advance
-from ssm_hybrid.scan.decay import log_decay_of
-from ssm_hybrid.scan.plan import Method, Plan, attention_plan
+from ssm_hybrid.scan.chunk import ChunkStep
+from ssm_hybrid.scan.heads import factors_in, split_heads, state_dtype
+from ssm_hybrid.scan.plan import Method, Plan, attention_plan, stateless_plan
+from ssm_hybrid.scan.states import associative_states
 from ssm_hybrid.scan.tiles import Tokens, tiled_scan
+from ssm_hybrid.scan.tiny import TinyStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,40 +25,41 @@ class Chunked:
 
     def prepare(self, arrays: Tokens) -> tuple[jax.Array, Tokens]:
         tokens = dict(arrays)
-        if arrays["k"].ndim == 4:
-            tokens |= {
-                name: arrays[name][:, :, None] for name in ("k", "v", "beta") if name in arrays
-            }
-        if "log_decay" in arrays and arrays["log_decay"].ndim == 3:
-            tokens["log_decay"] = arrays["log_decay"][..., None]
-        v = tokens["v"]
-        dtype = jnp.promote_types(v.dtype, jnp.float32)
-        empty = jnp.zeros_like(v, dtype, (len(v), v.shape[3], tokens["k"].shape[-1], v.shape[-1]))
+        v, dtype = tokens["v"], state_dtype(tokens)
+        empty = jnp.zeros_like(v, dtype, (len(v), v.shape[-2], tokens["k"].shape[-1], v.shape[-1]))
         return tokens.pop("initial_state", empty).astype(dtype), tokens
 
     def run(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-        length, factors = tokens["k"].shape[1:3]
-        per_channel = "log_decay" in tokens and tokens["log_decay"].shape[-1] > 1
-        plan = attention_plan(
-            state.shape, length, factors, per_channel, self.method, self.chunk_size
-        )
+        length, factors = tokens["q"].shape[1], factors_in(tokens)
+        plan = attention_plan(state.shape, length, factors, self.method, self.chunk_size)
         if plan.method == "associative" and plan.chunk < length:
-            return jax.checkpoint(functools.partial(self._all_chunks_at_once, plan))(state, tokens)
-        step = functools.partial(advance, scale=self.scale, algebra=self.algebra)
+            return self._all_chunks_at_once(plan, state, tokens)
+        step = TinyStep(self.scale) if plan.tiny else ChunkStep(self.scale, self.algebra)
         return tiled_scan(step, state, tokens, plan.rows, plan.chunk)[::-1]
 
+    def run_from_zero(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
+        """A short sequence is one chunk that reads no state, and seldom needs to write one."""
+        outputs, last = self.run(state, tokens)
+        length = tokens["q"].shape[1]
+        plan = stateless_plan(state.shape, length, factors_in(tokens))
+        if plan is not None and self.method is None and self.chunk_size is None:
+            # XLA keeps the run above only if the caller uses the final state.
+            step = ChunkStep(self.scale, self.algebra)
+            _, outputs = tiled_scan(step, state[:, :, :0], tokens, plan.rows, length)
+        return outputs, last
+
     def summarise(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-        """The gain is [B, H, K, K], or for linear attention just its diagonal, [B, H, 1 or K, 1]."""
+        """The gain is [B, H, K, K], or for linear attention just its diagonal, [B, H, K, 1]."""
         zero = jnp.zeros_like(state)
         if "beta" not in tokens:
-            log_decay = log_decay_of(tokens, state.dtype)
-            total = zero[:, :, :1, 0] if log_decay is None else log_decay.sum(1)
+            log_decay = split_heads(tokens, self.scale).log_decay
+            total = zero[..., 0] + (0 if log_decay is None else log_decay.sum(2))
             return jnp.exp(total)[..., None], self.run(zero, tokens)[1]
         # Columns of the state evolve apart, so K more that start as I and get no values end as
         # the gain. This shares the work on keys between gain and offset.
         size = state.shape[2]
         identity = jnp.eye(size, dtype=state.dtype) + zero[..., :1]
-        v = jnp.pad(tokens["v"], [(0, 0)] * 4 + [(size, 0)])
+        v = jnp.pad(tokens["v"], [(0, 0)] * (tokens["v"].ndim - 1) + [(size, 0)])
         both = self.run(jnp.concatenate([identity, zero], -1), tokens | {"v": v})[1]
         return both[..., :size], both[..., size:]
 
@@ -80,7 +81,7 @@ class Chunked:
         chunks = jax.tree.map(cut, tokens)
         one = dataclasses.replace(self, method="associative", chunk_size=plan.chunk)
         gains, offsets = jax.vmap(one.summarise, (None, 1), 1)(state, chunks)
-        ends = associative_states(self.apply, gains, offsets, state)
+        ends, last = associative_states(self.apply, gains, offsets, state)
         starts = jnp.concatenate([state[:, None], ends[:, :-1]], axis=1)
         outputs, _ = jax.vmap(one.run, 1, 1)(starts, chunks)
-        return outputs.reshape(batch, -1, *outputs.shape[3:])[:, :length], ends[:, -1]
+        return outputs.reshape(batch, -1, *outputs.shape[3:])[:, :length], last

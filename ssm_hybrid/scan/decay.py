@@ -1,4 +1,4 @@
-"""Decay between the tokens of a chunk.
+"""The decay D_ij from token j to token i of a chunk.
 
 Every decay is the exponential of a sum over exactly the gates that it spans. The usual shortcut,
 a difference of cumulative sums, loses all its digits after one very negative gate.
@@ -11,108 +11,106 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ssm_hybrid.scan.algebra import Algebra, sibling_blocks
-from ssm_hybrid.scan.masks import blank
-from ssm_hybrid.scan.tiles import Tokens
+from ssm_hybrid.scan.algebra import Algebra, spread
+from ssm_hybrid.scan.heads import Heads
 
-# Its exponential is exactly zero even in float64, but unlike -inf it can be multiplied by zero.
-_FORGET = -1e4
-
-
-def log_decay_of(tokens: Tokens, dtype: Any) -> jax.Array | None:
-    """The gates [B, T, H, 1 or K] with masks and resets folded in, or None if nothing decays."""
-    log_decay = tokens.get("log_decay")
-    if "reset" in tokens:
-        if log_decay is None:
-            log_decay = jnp.zeros_like(tokens["v"][:, :, 0, :, :1])
-        log_decay = blank(log_decay, ~tokens["reset"], -jnp.inf)
-    if log_decay is None:
-        return None
-    return jnp.maximum(blank(log_decay, tokens.get("mask")).astype(dtype), _FORGET)
+# `PairwiseDecay` multiplies by a constant whose size is the cube of the chunk's.
+_PAIRWISE_LIMIT = 128
 
 
-def decay_within(log_decay: jax.Array | None, factors: int, algebra: Algebra) -> "NoDecay":
-    """The cheapest form for gates [B, H, C, 1 or K]."""
-    if log_decay is None:
+def decay_within(heads: Heads, algebra: Algebra) -> "NoDecay":
+    """The cheapest form that suits the chunk's gates."""
+    if heads.log_decay is None:
         return NoDecay(algebra)
-    kind = ScalarDecay if log_decay.shape[-1] == 1 else ChannelDecay
-    return kind(algebra, log_decay, np.arange(log_decay.shape[2]).repeat(factors))
+    pairwise = heads.log_decay.shape[-1] == 1 and heads.k.shape[2] <= _PAIRWISE_LIMIT
+    return (PairwiseDecay if pairwise else HalvingDecay)(algebra, heads.log_decay, heads.k)
 
 
 class NoDecay:
-    """The interface. Arrays are [B, H, rows, K], and `rows` picks which of the chunk's they are."""
+    """The interface. A chunk has a row for each factor, and `rows` says which of them `x` holds."""
 
     def __init__(self, algebra: Algebra) -> None:
         self.algebra = algebra
 
     def since_start(self, x: jax.Array, rows: slice) -> jax.Array:
-        """Each row times the decay from the chunk's start up to and including its own token."""
+        """D_i0 x_i, where D_i0 includes the gate of token i."""
         return x
 
     def until_end(self, x: jax.Array) -> jax.Array:
-        """Each row times the decay after its own token."""
+        """D_Cj x_j, where D_Cj leaves out the gate of token j."""
         return x
 
-    def across(self, state: jax.Array) -> jax.Array:
-        """The state times the decay of the whole chunk."""
-        return state
+    def total(self) -> jax.Array | None:
+        """D_C0, as [B, H, 1 or K, 1]."""
+        return None
 
-    def scores(self, x: jax.Array, rows: slice, k: jax.Array, causal: np.ndarray) -> jax.Array:
-        """x_iᵀ D_ij k_j where `causal[i, j]`, and zero elsewhere."""
-        return jnp.where(causal, self.algebra.dot(x, k.mT), 0)
+    def scores(self, x: jax.Array, rows: slice, k: jax.Array, keep: np.ndarray) -> jax.Array:
+        """x_iᵀ D_ij k_j where `keep[i, j]`; elsewhere zero."""
+        return jnp.where(keep, self.algebra.dot_rows(x, k), 0)
 
 
 class _Gated(NoDecay):
-    def __init__(self, algebra: Algebra, log_decay: jax.Array, token_of_row: np.ndarray) -> None:
+    def __init__(self, algebra: Algebra, log_decay: jax.Array, k: jax.Array) -> None:
         super().__init__(algebra)
-        self.log_decay, self.token = log_decay, token_of_row
+        length = log_decay.shape[2]
+        self.log_decay = log_decay
+        self.token = np.arange(length).repeat(k.shape[2] // length)  # Of each row.
         self.prefix = self.span(-1, self.token)
+        self.prefix_by_channel = spread(self.prefix, k)
 
-    def span(self, after: Any, upto: Any) -> jax.Array:
-        """exp Σ log_decay[m] over after[i] < m ≤ upto[i], as [B, H, i, 1 or K]."""
+    def span(self, start: Any, end: Any) -> jax.Array:
+        """exp Σ g_m over start[i] < m ≤ end[i], as [B, H, i, 1 or K]."""
         m = np.arange(self.log_decay.shape[2])[:, None]
-        inside = ((after < m) & (m <= upto)).astype(self.log_decay.dtype)
-        return jnp.exp(jnp.einsum("bhmk,mi->bhik", self.log_decay, inside, precision="highest"))
+        inside = ((start < m) & (m <= end)).astype(self.log_decay.dtype)
+        if self.log_decay.shape[-1] == 1:
+            sums = jnp.matmul(self.log_decay[..., 0], inside, precision="highest")[..., None]
+        else:
+            # A copy for each head spares XLA from moving the time axis to the front and back.
+            inside = jnp.broadcast_to(inside.T, (*self.log_decay.shape[:2], *inside.T.shape))
+            sums = jnp.matmul(inside, self.log_decay, precision="highest")
+        return jnp.exp(sums)
 
     def since_start(self, x: jax.Array, rows: slice) -> jax.Array:
-        return self.algebra.scale_rows(self.prefix[:, :, rows], x)
+        return self.prefix_by_channel[:, :, rows] * x
 
     def until_end(self, x: jax.Array) -> jax.Array:
-        return self.algebra.scale_rows(self.span(self.token, self.token[-1]), x)
+        return spread(self.span(self.token, self.token[-1]), x) * x
 
-    def across(self, state: jax.Array) -> jax.Array:
-        total = jnp.broadcast_to(self.prefix[:, :, -1, :, None], (*state.shape[:-1], 1))
-        return self.algebra.scale_rows(total, state)
+    def total(self) -> jax.Array:
+        return self.prefix[:, :, -1, :, None]
 
 
-class ScalarDecay(_Gated):
-    """One gate a head: D_ij is a number, and multiplies the finished dot product."""
+class PairwiseDecay(_Gated):
+    """For one gate a head: D_ij is a number, and multiplies the finished dot product."""
 
     @functools.cached_property
     def pairwise(self) -> jax.Array:
         i, j = np.meshgrid(self.token, self.token, indexing="ij")
-        return self.span(j.ravel(), i.ravel()).reshape(*self.log_decay.shape[:2], *i.shape)
+        return self.span(j.ravel(), i.ravel())[..., 0].reshape(*self.log_decay.shape[:2], *i.shape)
 
-    def scores(self, x: jax.Array, rows: slice, k: jax.Array, causal: np.ndarray) -> jax.Array:
-        return super().scores(x, rows, k, causal) * self.pairwise[:, :, rows]
+    def scores(self, x: jax.Array, rows: slice, k: jax.Array, keep: np.ndarray) -> jax.Array:
+        return super().scores(x, rows, k, keep) * self.pairwise[:, :, rows]
 
 
-class ChannelDecay(_Gated):
-    """One gate a channel: D_ij sits inside the dot product.
+class HalvingDecay(_Gated):
+    """For one gate a channel, where D_ij sits inside the dot product.
 
-    Halve the chunk again and again. Tokens j < i are parted by exactly one of those cuts, and
+    Halve the chunk again and again. Tokens j < i are first parted by one of those cuts, and
     D_ij = (decay from j to the cut) · (decay from the cut to i). Neither factor can overflow, and
-    all the cuts of one size share a matrix product.
+    all the cuts at one depth share a matrix product.
     """
 
-    def scores(self, x: jax.Array, rows: slice, k: jax.Array, causal: np.ndarray) -> jax.Array:
-        token = self.token
-        same_token = causal & (token[rows, None] == token)
-        scores = (
-            super().scores(x, rows, k, same_token) if same_token.any() else jnp.zeros((), x.dtype)
-        )
-        for size, parted in sibling_blocks(token):
-            cut = token // (2 * size) * (2 * size) + size - 1
-            to_cut = self.span(np.minimum(token, cut), np.maximum(token, cut))
-            scores += super().scores(x * to_cut[:, :, rows], rows, k * to_cut, parted[rows])
-        return jnp.broadcast_to(scores, (*x.shape[:-1], len(token)))
+    @functools.cached_property
+    def to_cuts(self) -> list[jax.Array]:
+        """For each depth, the decay between every token and the middle of its block."""
+        token, depths = self.token, range(int(self.token[-1]).bit_length())
+        cuts = (((token >> depth | 1) << depth) - 1 for depth in depths)
+        return [self.span(np.minimum(token, cut), np.maximum(token, cut)) for cut in cuts]
+
+    def scores(self, x: jax.Array, rows: slice, k: jax.Array, keep: np.ndarray) -> jax.Array:
+        i, j = self.token[rows, None], self.token
+        scores = super().scores(x, rows, k, keep & (i == j))
+        for depth, to_cut in enumerate(self.to_cuts):
+            parted = keep & ((i ^ j) >> depth == 1)
+            scores += super().scores(x * to_cut[:, :, rows], rows, k * to_cut, parted)
+        return scores

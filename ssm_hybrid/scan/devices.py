@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ssm_hybrid.scan.arguments import Axes
 from ssm_hybrid.scan.masks import document_starts
@@ -24,6 +24,9 @@ class Recurrence(Protocol):
     def run(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
         """The outputs and the final state."""
 
+    def run_from_zero(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
+        """The same, for a state that is known to be zero."""
+
     def summarise(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
         """(gain, offset) such that the tokens take any state to apply(gain, state) + offset."""
 
@@ -38,24 +41,34 @@ def evaluate(
 
     `axes` names the axes of every array, and also of "initial_state" and "outputs".
     """
-    mesh, split = _explicit_layout(arrays, axes)
+    return _evaluate(recurrence, tuple(axes.items()), axis_name, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _evaluate(
+    recurrence: Recurrence, axes: tuple[tuple[str, Axes], ...], axis_name: Hashable, arrays: Tokens
+) -> tuple[jax.Array, jax.Array]:
+    mesh, split = _explicit_layout(arrays, dict(axes))
     if mesh is None:
         return _evaluate_locally(recurrence, axis_name, arrays)
-    specs = {name: PartitionSpec(*map(split.get, names)) for name, names in axes.items()}
+    specs = {name: PartitionSpec(*map(split.get, names)) for name, names in axes}
     in_specs = {name: specs[name] for name in arrays}
     local = jax.shard_map(
         functools.partial(_evaluate_locally, recurrence, split.get("T", axis_name)),
         mesh=mesh,
         in_specs=(in_specs,),
         out_specs=(specs["outputs"], specs["initial_state"]),
-        axis_names=set(mesh.explicit_axes),
+        axis_names=set(jax.tree.leaves(split)),
     )
-    return local(jax.sharding.reshard(arrays, in_specs))
+    shardings = {name: NamedSharding(mesh, spec) for name, spec in in_specs.items()}
+    return local(jax.sharding.reshard(arrays, shardings))
 
 
 def _explicit_layout(arrays: Tokens, axes: Mapping[str, Axes]) -> tuple[Any, dict[str, Any]]:
-    """The mesh (None if nothing is explicitly sharded) and the mesh axes to split each axis over."""
-    mesh, split, sizes = None, {}, {}
+    """The mesh (None if nothing is explicitly sharded) and the mesh axes that split each axis."""
+    mesh = None
+    split: dict[str, Any] = {}
+    sizes: dict[str, int] = {}
     for name, array in arrays.items():
         sharding = jax.typeof(array).sharding
         sizes.update(zip(axes[name], array.shape, strict=True))
@@ -75,7 +88,6 @@ def _explicit_layout(arrays: Tokens, axes: Mapping[str, Axes]) -> tuple[Any, dic
     return mesh, split
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _evaluate_locally(
     recurrence: Recurrence, axis_name: Hashable | None, arrays: Tokens
 ) -> tuple[jax.Array, jax.Array]:
@@ -84,7 +96,8 @@ def _evaluate_locally(
         arrays["reset"] = _resets(arrays.pop("segment_ids"), arrays.get("mask"), axis_name)
     state, tokens = recurrence.prepare(_vary_together(arrays))
     if axis_name is None:
-        return recurrence.run(state, tokens)
+        run = recurrence.run if "initial_state" in arrays else recurrence.run_from_zero
+        return run(state, tokens)
 
     # Each device condenses its stretch of time to one affine map, and applies the earlier ones.
     maps = lax.all_gather(recurrence.summarise(state, tokens), axis_name)

@@ -9,6 +9,11 @@ import jax
 
 Method = Literal["sequential", "associative"]
 
+# Large enough for XLA to share an operation between cores, small enough to stay in cache.
+_CPU_TILE_FLOATS = 160_000
+# The largest K·V for which a CPU is faster token by token.
+_TINY_STATE = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -17,6 +22,7 @@ class Plan:
     method: Method
     rows: int
     chunk: int
+    tiny: bool = False  # Whether to loop over a chunk's tokens rather than multiply matrices.
 
 
 def check_choices(method: Method | None, chunk_size: int | None = None) -> None:
@@ -35,27 +41,57 @@ def attention_plan(
     state_shape: tuple[int, ...],
     length: int,
     factors: int,
-    per_channel: bool,
     method: Method | None,
     chunk_size: int | None,
 ) -> Plan:
-    """The plan for `length` tokens of `factors` rank-one updates to a state [B, H, K, V]."""
+    """The plan for `length` tokens that each make `factors` updates to a state [B, H, K, V]."""
     batch, heads, key_size, value_size = state_shape
-    if jax.default_backend() != "cpu":
+    width = math.isqrt(key_size * value_size)
+    if jax.default_backend() == "cpu":
+        # Work inside a chunk grows with its size, and work on the state shrinks. Few heads need
+        # longer chunks, to spread the fixed cost of starting each operation.
+        updates = 64 if width > 96 else 32 if width > 32 or batch * heads <= 4 else 16
+        chunk = min(chunk_size or _chunk_near(updates // factors, length), length)
+        rows = _cpu_rows(batch, heads * max(chunk * factors, width) ** 2)
+        if (
+            method is None
+            and chunk_size is None
+            and key_size * value_size <= _TINY_STATE
+            and length > 1
+        ):
+            return Plan("sequential", rows, chunk, tiny=True)
+        method = method or "sequential"
+    else:
+        chunk, rows = min(chunk_size or max(1, 64 // factors), length), batch
         # A large state fills the device by itself, and makes the K×K transitions dear.
         method = method or ("sequential" if math.prod(state_shape) >= 2**21 else "associative")
-        return Plan(method, batch, min(chunk_size or _even_chunk(length, 64 // factors), length))
-    width = math.isqrt(key_size * value_size)
-    chunk = min(chunk_size or _even_chunk(length, (16 if width <= 64 else 32) // factors), length)
-    floats_per_row = heads * max(chunk * factors, width) * max(chunk * factors, width)
-    rows = batch if chunk == length == 1 else _largest_divisor(batch, 2**15 // floats_per_row)
-    return Plan(method or "sequential", batch if method == "associative" else rows, chunk)
+    return Plan(method, rows if method == "sequential" else batch, chunk)
 
 
-def _even_chunk(length: int, target: int) -> int:
-    """A size near `target` that leaves the last chunk nearly full."""
-    return math.ceil(length / max(1, round(length / max(1, target))))
+def stateless_plan(state_shape: tuple[int, ...], length: int, factors: int) -> Plan | None:
+    """The plan for a sequence short enough that one chunk with no state is the faster way."""
+    batch, heads, key_size, value_size = state_shape
+    updates, width = length * factors, math.isqrt(key_size * value_size)
+    if jax.default_backend() != "cpu":
+        return Plan("sequential", batch, length) if length > 1 and updates <= 64 else None
+    if length == 1 or updates > 48 or key_size * value_size <= _TINY_STATE:
+        return None
+    return Plan("sequential", _cpu_rows(batch, heads * updates * max(updates, width)), length)
 
 
-def _largest_divisor(n: int, limit: int) -> int:
-    return next(d for d in range(max(1, min(n, limit)), 0, -1) if n % d == 0)
+def _cpu_rows(batch: int, floats_per_row: int) -> int:
+    return _divisor_near(_CPU_TILE_FLOATS / floats_per_row, batch)
+
+
+def _chunk_near(target: int, length: int) -> int:
+    """A divisor of `length` if one is close to `target`; else a size that wastes few tokens."""
+    target = max(1, target)
+    divisor = _divisor_near(target, length)
+    if 0.7 * target <= divisor <= 1.5 * target:
+        return divisor
+    return math.ceil(length / math.ceil(length / target))
+
+
+def _divisor_near(target: float, n: int) -> int:
+    small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
+    return min(small + [n // d for d in small], key=lambda d: abs(math.log(d / target)))

@@ -9,18 +9,27 @@ state at its start.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ssm_hybrid.scan.adjoint import inexact_only, restrict_to_inexact, with_backward
+from ssm_hybrid.scan.adjoint import inexact_only, with_backward
 
 Tokens = dict[str, jax.Array]
-# (state, tile, memo) -> (state, outputs, memo). The memo is whatever is too costly to recompute:
-# the step is given None going forward, and its own memo going backward.
-Step = Callable[[jax.Array, Tokens, Any], tuple[jax.Array, jax.Array, Any]]
+
+
+class Step(Protocol):
+    """What happens in one tile. It must leave the state alone where `tokens["mask"]` is false."""
+
+    def forward(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array, Any]:
+        """The new state, the outputs, and a memo of whatever is too dear to compute twice."""
+
+    def backward(
+        self, state: jax.Array, tokens: Tokens, memo: Any, d_state: jax.Array, d_outputs: jax.Array
+    ) -> tuple[jax.Array, Tokens]:
+        """The cotangents of `state` and `tokens`, from those of the new state and the outputs."""
 
 
 def tiled_scan(
@@ -28,24 +37,27 @@ def tiled_scan(
 ) -> tuple[jax.Array, jax.Array]:
     """Runs `step` over tiles of `rows` × `chunk` tokens; returns the final state and the outputs.
 
-    `rows` must divide B. `step` must leave the state alone where `tile["mask"]` is false.
+    `rows` must divide B.
     """
     batch, length = next(iter(tokens.values())).shape[:2]
-    if (rows, chunk) == (batch, length):
-        return step(state, tokens, None)[:2]
-    # A tile takes every (B / rows)-th row, so a batch split over devices stays split.
-    inputs = jax.tree.map(lambda x: x.reshape(rows, -1, *x.shape[1:]), (state, tokens))
+    if length == 1:
+        return step.forward(state, tokens)[:2]
     grid = _Grid(batch // rows, length, chunk)
-    forward = functools.partial(_forward, step, grid)
-    scan = with_backward(
-        lambda x: forward(x, save=False)[0], forward, functools.partial(_backward, step, grid)
+    # Each row of a tile works through its own run of sequences, laid end to end, so a batch that
+    # is split over devices stays split. Sharding types need a split and a merge to be two steps.
+    states, tokens = jax.tree.map(
+        lambda x: x.reshape(rows, grid.groups, *x.shape[1:]), (state, tokens)
     )
-    return jax.tree.map(lambda x: x.reshape(batch, *x.shape[2:]), scan(inputs))
+    tokens = {name: lax.collapse(x, 1, 3) for name, x in tokens.items()}
+    scan = with_backward(*(functools.partial(f, step, grid) for f in (_forward, _backward)))
+    states, outputs = scan((states, tokens))
+    outputs = outputs.reshape(rows, grid.groups, length, *outputs.shape[2:])
+    return lax.collapse(states, 0, 2), lax.collapse(outputs, 0, 2)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Grid:
-    """Addresses the tiles of [rows, groups, T, ...] arrays.
+    """Addresses the tiles of [rows, groups · T, ...] arrays.
 
     Where chunks do not divide T, the last one is moved back to end at T, and the tokens that it
     then shares with its neighbour are masked. Nothing is padded, so nothing is copied.
@@ -68,16 +80,16 @@ class _Grid:
 
     def read_cotangent(self, array: jax.Array, group: Any, index: Any) -> jax.Array:
         tile = self._slice(array, group, index)
-        return (
-            jnp.where(self._fresh(index, tile.ndim), tile, 0) if self.length % self.chunk else tile
-        )
+        if self.length % self.chunk:
+            tile = jnp.where(self._fresh(index, tile.ndim), tile, 0)
+        return tile
 
     def write(
         self, array: jax.Array, tile: jax.Array, group: Any, index: Any, keep_shared: bool = False
     ) -> jax.Array:
         if keep_shared and self.length % self.chunk:
             tile = jnp.where(self._fresh(index, tile.ndim), tile, self._slice(array, group, index))
-        return _update(array, tile[:, None], 0, group, self._start(index))
+        return _update(array, tile, 0, group * self.length + self._start(index))
 
     def _start(self, index: Any) -> jax.Array:
         return jnp.minimum(index * self.chunk, self.length - self.chunk)
@@ -87,31 +99,30 @@ class _Grid:
         return fresh.reshape(-1, *[1] * (ndim - 2))
 
     def _slice(self, array: jax.Array, group: Any, index: Any) -> jax.Array:
-        sizes = (len(array), 1, self.chunk, *array.shape[3:])
-        return _slice(array, sizes, 0, group, self._start(index))[:, 0]
+        sizes = (len(array), self.chunk, *array.shape[2:])
+        return _slice(array, sizes, 0, group * self.length + self._start(index))
 
 
-def _forward(step: Step, grid: _Grid, inputs: tuple[jax.Array, Tokens], save: bool = True) -> Any:
+def _forward(step: Step, grid: _Grid, inputs: tuple[jax.Array, Tokens]) -> Any:
     states, tokens = inputs
+    advance = jax.jit(step.forward, inline=True)  # Traced once, though called twice.
 
-    def buffer(tile: Any, *leading: int) -> jax.Array:
-        return jnp.zeros_like(states, tile.dtype, shape=(*leading, *tile.shape))
+    def zeros(like: Any, *shape: int) -> jax.Array:
+        # Derived from an input, so that it has the right type inside `shard_map`.
+        return jnp.zeros_like(states, like.dtype, shape)
 
-    first = jax.eval_shape(lambda s, x: step(s[:, 0], grid.read(x, 0, 0), None), states, tokens)
-    outputs = jnp.zeros_like(
-        states, first[1].dtype, shape=(len(states), grid.groups, grid.length, *first[1].shape[2:])
+    state, tile, memo = jax.eval_shape(
+        lambda s, x: advance(s[:, 0], grid.read(x, 0, 0)), states, tokens
     )
-    saved = jax.tree.map(
-        lambda x: buffer(x, grid.groups, grid.chunks), first[::2] if save else None
-    )
+    outputs = zeros(tile, len(states), grid.groups * grid.length, *tile.shape[2:])
+    saved = jax.tree.map(lambda x: zeros(x, grid.groups, grid.chunks, *x.shape), (state, memo))
 
     def visit(group: Any, index: Any, state: jax.Array, buffers: Any) -> Any:
         outputs, saved = buffers
-        after, tile, memo = step(state, grid.read(tokens, group, index), None)
-        if save:
-            saved = jax.tree.map(
-                lambda all_, x: _update(all_, x[None, None], group, index), saved, (state, memo)
-            )
+        after, tile, memo = advance(state, grid.read(tokens, group, index))
+        saved = jax.tree.map(
+            lambda every, x: _update(every, x[None, None], group, index), saved, (state, memo)
+        )
         return after, (grid.write(outputs, tile, group, index, keep_shared=True), saved)
 
     states, (outputs, saved) = _sweep(visit, grid, states, (outputs, saved))
@@ -129,14 +140,12 @@ def _backward(
         state, memo = jax.tree.map(
             lambda x: _slice(x, (1, 1, *x.shape[2:]), group, index)[0, 0], saved
         )
-        moving, restricted = restrict_to_inexact(
-            lambda x: step(*x, memo)[:2], (state, grid.read(tokens, group, index))
-        )
-        pullback = jax.vjp(restricted, moving)[1]
-        ((d_state, d_tile),) = pullback((d_state, grid.read_cotangent(d_outputs, group, index)))
+        tile, d_out = grid.read(tokens, group, index), grid.read_cotangent(d_outputs, group, index)
+        d_state, d_tile = step.backward(state, tile, memo, d_state, d_out)
         d_tile = {name: d_tile[name] for name in d_tokens}
         return d_state, jax.tree.map(lambda x, y: grid.write(x, y, group, index), d_tokens, d_tile)
 
+    # Going backward, each tile simply overwrites what its successor left on the tokens they share.
     return _sweep(visit, grid, d_states, jax.tree.map(jnp.zeros_like, inexact_only(tokens, tokens)))
 
 

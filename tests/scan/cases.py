@@ -14,7 +14,7 @@ CHUNKED = ("linear_attention", "delta_rule", "delta_product")
 METHODS = ("sequential", "associative")
 
 
-def make(name, *, B=2, T=11, H=2, G=None, K=4, V=3, n=2, decay=None, extras="", seed=0):
+def make(name, *, B=2, T=11, H=2, G=None, K=4, V=9, n=2, decay=None, extras="", seed=0):
     """`decay` is "scalar", "channel" or "complex"; `extras` may name state, mask and segments."""
     rng = np.random.default_rng(seed)
 
@@ -62,7 +62,8 @@ def cotangents_for(name, inputs):
     rng = np.random.default_rng(1)
     if name in AFFINE:
         dtype = jnp.result_type(*split(inputs)[0].values())
-        shapes = inputs["b"].shape, inputs["b"][:, 0].shape
+        B, T, *channels = inputs["b"].shape
+        shapes = (B, T, *channels), (B, *channels)
     else:
         (B, T, _, K), (H, V) = inputs["q"].shape, inputs["v"].shape[-2:]
         dtype, shapes = inputs["v"].dtype, ((B, T, H, V), (B, H, K, V))
@@ -81,8 +82,23 @@ def pull_back(function, inputs, cotangents):
 
 
 @functools.cache
-def compiled(function, **options):
-    return jax.jit(functools.partial(pull_back, functools.partial(function, **options)))
+def _quick_options():
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(jnp.negative, compiler_options=options)(1.0)
+    except jax.errors.JaxRuntimeError:
+        del options["xla_cpu_use_fusion_emitters"]
+    return options
+
+
+def quick_jit(function):
+    """`jax.jit` with less effort on machine code, which is most of the time these tests take."""
+    return jax.jit(function, compiler_options=_quick_options())
+
+
+@functools.cache
+def compiled(function, jit=quick_jit, **options):
+    return jit(functools.partial(pull_back, functools.partial(function, **options)))
 
 
 def check(name, inputs, function=None, tolerance=1e-5, **options):

@@ -1,5 +1,6 @@
 """Outputs, final states and all gradients against float64 loops."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -55,6 +56,22 @@ def test_chunked_scans(name, decay, method):
     check(name, inputs, method=method, chunk_size=3)
 
 
+@pytest.mark.parametrize("decay", [None, "channel"])
+@pytest.mark.parametrize("name", CHUNKED)
+def test_tiny_heads(name, decay):
+    check(name, full(name, T=37, G=1, K=3, V=2, decay=decay))
+
+
+@pytest.mark.parametrize("decay", [None, "channel"])
+@pytest.mark.parametrize("name", CHUNKED)
+def test_short_sequences_from_no_state(name, decay):
+    check(name, make(name, T=7, G=1, decay=decay, extras="mask segments" if decay else ""))
+
+
+def test_a_chunk_too_long_for_pairwise_decays():
+    check("linear_attention", make("linear_attention", T=300, decay="scalar"), chunk_size=256)
+
+
 @pytest.mark.parametrize("name", CHUNKED)
 def test_documents_reset_a_state_that_has_no_gate(name):
     check(name, make(name, extras="state segments"), chunk_size=3)
@@ -63,16 +80,17 @@ def test_documents_reset_a_state_that_has_no_gate(name):
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
-        ("delta_rule", {"B": 24, "T": 40, "H": 4, "K": 32, "V": 32, "decay": "scalar"}),
+        ("delta_rule", {"B": 48, "T": 40, "H": 4, "K": 32, "V": 32, "decay": "scalar"}),
         ("delta_rule", {"B": 1, "T": 1000, "H": 1, "K": 128, "V": 128}),
         ("delta_rule", {"B": 1, "T": 100, "H": 1, "K": 32, "V": 64, "decay": "channel"}),
         ("delta_product", {"T": 50, "n": 4, "K": 16, "V": 16, "decay": "scalar"}),
         ("linear_attention", {"T": 300, "K": 16, "V": 64, "decay": "scalar"}),
+        ("delta_rule", {"B": 4, "T": 35, "H": 4, "K": 96, "V": 96, "extras": "state mask"}),
         ("linear_scan", {"T": 2000}),
     ],
 )
 def test_defaults_at_realistic_sizes(name, sizes):
-    check(name, make(name, **sizes))
+    check(name, make(name, **sizes), jit=jax.jit)
 
 
 @pytest.mark.parametrize("name", AFFINE + CHUNKED)

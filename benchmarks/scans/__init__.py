@@ -1,0 +1,1 @@
+"""Times `ssm_hybrid.scan` beside its peers: `python -m benchmarks.scans --help`."""

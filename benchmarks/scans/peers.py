@@ -1,0 +1,154 @@
+"""Other projects' scans, each wrapped as a jitted forward-and-backward call ready to time."""
+
+import ast
+import functools
+import importlib
+import importlib.metadata
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.scans.timing import Job, forward_backward
+
+CHUNK_SIZES = (8, 16, 32, 64, 128)
+
+
+def installed(name: str) -> str | None:
+    """The version of a distribution, or None where it is missing."""
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def delta_jobs(inputs: dict[str, jax.Array], weights: jax.Array) -> Iterator[tuple[str, str, Job]]:
+    """Yields (peer, setting, job) for every installed delta rule at every setting worth trying."""
+    for unroll in (1, 4):
+        rule = functools.partial(plain_delta_rule, unroll=unroll)
+        yield "lax.scan", f"unroll {unroll}", forward_backward(rule, inputs, weights)
+    length = weights.shape[1]
+    # A chunk as long as the whole sequence can win, but a longer one only adds padding.
+    for size in sorted({min(size, length) for size in CHUNK_SIZES}):
+        if installed("maxtext"):
+            for inverse in ("block_doubling", "solve"):
+                rule = functools.partial(_maxtext, chunk_size=size, chunk_inverse=inverse)
+                yield "MaxText", f"{size}, {inverse}", forward_backward(rule, inputs, weights)
+        if installed("transformers") and installed("torch"):
+            yield "transformers", str(size), _transformers(inputs, weights, size)
+
+
+def diagonal_jobs(
+    inputs: dict[str, jax.Array], weights: jax.Array
+) -> Iterator[tuple[str, str, Job]]:
+    """Yields (peer, setting, job) for every installed diagonal scan."""
+    yield "associative_scan", "", forward_backward(_plain_associative_scan, inputs, weights)
+    for unroll in (1, 4):
+        rules: dict[str, Callable[..., jax.Array]] = {"lax.scan": _plain_diagonal_scan}
+        if installed("recurrentgemma"):
+            rules["recurrentgemma"] = _recurrentgemma
+        for peer, rule in rules.items():
+            rule = functools.partial(rule, unroll=unroll)
+            yield peer, f"unroll {unroll}", forward_backward(rule, inputs, weights)
+
+
+def plain_delta_step(state: jax.Array, token: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+    """One token of the delta rule, as one would write it by hand."""
+    q, k, v, beta, log_decay = token
+    if log_decay is not None:
+        state = state * jnp.exp(log_decay)[..., None, None]
+    error = v - jnp.einsum("bhk,bhkv->bhv", k, state, precision="highest")
+    state = state + k[..., None] * (beta[..., None] * error)[..., None, :]
+    return state, jnp.einsum("bhk,bhkv->bhv", q * q.shape[-1] ** -0.5, state, precision="highest")
+
+
+def plain_delta_rule(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    beta: jax.Array,
+    log_decay: jax.Array | None = None,
+    unroll: int = 1,
+) -> jax.Array:
+    """`plain_delta_step` under `lax.scan`."""
+    tokens = jax.tree.map(lambda x: x.swapaxes(0, 1), (q, k, v, beta, log_decay))
+    state = jnp.zeros((*k[:, 0].shape, v.shape[-1]))
+    return jax.lax.scan(plain_delta_step, state, tokens, unroll=unroll)[1].swapaxes(0, 1)
+
+
+def _plain_diagonal_scan(a: jax.Array, b: jax.Array, unroll: int) -> jax.Array:
+    def step(h: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        h = token[0] * h + token[1]
+        return h, h
+
+    tokens = a.swapaxes(0, 1), b.swapaxes(0, 1)
+    return jax.lax.scan(step, jnp.zeros_like(b[:, 0]), tokens, unroll=unroll)[1].swapaxes(0, 1)
+
+
+def _plain_associative_scan(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jax.lax.associative_scan(lambda x, y: (y[0] * x[0], y[0] * x[1] + y[1]), (a, b), axis=1)[
+        1
+    ]
+
+
+def _recurrentgemma(a: jax.Array, b: jax.Array, unroll: int) -> jax.Array:
+    return importlib.import_module("recurrentgemma.jax.scan").linear_scan(b, a, unroll=unroll)[0]
+
+
+@functools.cache
+def _maxtext_rule() -> Callable[..., Any]:
+    """MaxText's chunked rule, run from its installed source without its training stack."""
+    scope: dict[str, Any] = {
+        "functools": functools,
+        "jax": jax,
+        "jnp": jnp,
+        "lax": jax.lax,
+        "np": np,
+    }
+    scope["checkpoint_name"] = importlib.import_module("jax.ad_checkpoint").checkpoint_name
+    for path, wanted in (
+        ("kernels/attention/gdn_packing.py", "block_doubling_unit_lower_inverse"),
+        ("models/qwen3.py", "def jax_chunk_gated_delta_rule"),
+    ):
+        source = importlib.metadata.distribution("maxtext").locate_file(f"maxtext/{path}")
+        for statement in map(ast.unparse, ast.parse(source.read_text()).body):
+            if wanted in statement:
+                exec(f"from __future__ import annotations\n{statement}", scope)
+        scope["gdn_packing"] = types.SimpleNamespace(**scope)
+    return scope["jax_chunk_gated_delta_rule"]
+
+
+def _maxtext(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    beta: jax.Array,
+    log_decay: jax.Array | None = None,
+    **settings: Any,
+) -> jax.Array:
+    # It has no ungated form; a constant gate lets XLA fold away what it can.
+    gate = jnp.zeros_like(beta) if log_decay is None else log_decay
+    return _maxtext_rule()(q, k, v, gate, beta, compute_dtype=jnp.float32, **settings)[0]
+
+
+def _transformers(inputs: dict[str, jax.Array], weights: jax.Array, chunk_size: int) -> Job:
+    torch = importlib.import_module("torch")
+    model = importlib.import_module("transformers.models.qwen3_next.modeling_qwen3_next")
+    device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+    x = {n: torch.tensor(np.array(a), device=device, requires_grad=True) for n, a in inputs.items()}
+    gate = x.get("log_decay", torch.zeros_like(x["beta"]))
+    cotangent = torch.tensor(np.array(weights), device=device)
+
+    def job() -> tuple[Any, dict[str, Any]]:
+        out, _ = model.torch_chunk_gated_delta_rule(
+            x["q"], x["k"], x["v"], gate, x["beta"], chunk_size=chunk_size
+        )
+        gradients = torch.autograd.grad(out, list(x.values()), cotangent)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return out.detach(), dict(zip(x, gradients, strict=True))
+
+    return job
