@@ -25,7 +25,7 @@ def save(folder: epath.Path, step: int, state: Any) -> None:
 
     def clear_the_way() -> None:
         root.mkdir(parents=True, exist_ok=True)
-        for path in root.iterdir():  # what a killed save left, and damaged ones passed over
+        for path in _listing(root):  # what a killed save left, and damaged ones passed over
             if not path.name.isdigit() or int(path.name) >= step:
                 path.rmtree()
 
@@ -66,9 +66,12 @@ def _load(path: epath.Path, like: Any) -> Any:
 
 
 def _newest_first(folder: epath.Path) -> list[epath.Path]:
-    root = folder / "checkpoints"
-    paths = [path for path in root.iterdir() if path.name.isdigit()] if root.exists() else []
+    paths = [path for path in _listing(folder / "checkpoints") if path.name.isdigit()]
     return sorted(paths, key=lambda path: -int(path.name))
+
+
+def _listing(root: epath.Path) -> list[epath.Path]:
+    return list(root.iterdir()) if root.exists() else []  # a bucket has no empty folders
 
 
 def _checksum(state: Any) -> np.ndarray:

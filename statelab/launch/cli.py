@@ -113,6 +113,12 @@ def _log_plainly() -> None:
     handler.setFormatter(logging.Formatter("statelab: %(levelname)s: %(message)s"))
     log = logging.getLogger("statelab")
     log.handlers, log.propagate = [handler], False
+    # When a read or write fails, Orbax's other tasks each print a traceback around our one line.
+    for library in ("absl", "asyncio"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    sys.unraisablehook = lambda event: (
+        None if "Event loop is closed" in str(event.exc_value) else sys.__unraisablehook__(event)
+    )
 
 
 def main() -> None:

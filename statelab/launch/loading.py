@@ -4,23 +4,19 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
 from statelab.launch import checkpoints
+from statelab.launch.compiled import as_arrays
 from statelab.launch.config import flatten, unflatten
 from statelab.launch.errors import InputError, require_known
-from statelab.launch.step import initial_state
+from statelab.launch.step import state_shapes
 from statelab.launch.store import Workdir
 from statelab.launch.studies import find_study
 from statelab.launch.study import Cell, Study, Trained
 
 STUDY_COPY = "study.py"
-_initial_state = jax.jit(
-    initial_state, static_argnums=0
-)  # for its cache: one trace serves every seed
 
 
 def load(
@@ -71,7 +67,7 @@ def study_of(workdir: Workdir) -> Study:
 
 def open_seed(cell: Cell, config: ConfigDict, seed: int, folder: epath.Path) -> Trained:
     variables = None
-    if cell.recipe:
-        like = _initial_state.eval_shape(cell.model, np.uint32(seed), cell.task, cell.recipe)
+    if cell.model and cell.task and cell.recipe:
+        like = state_shapes(cell.model, *as_arrays((cell.task, cell.recipe)))
         variables = checkpoints.restore_step(folder, cell.recipe.steps, like).variables
     return Trained(cell, config, seed, variables, folder)

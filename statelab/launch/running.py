@@ -13,6 +13,7 @@ from etils import epath
 from statelab.launch import devices
 from statelab.launch.analysis import seals
 from statelab.launch.analysis.report import Report
+from statelab.launch.compiled import CompiledCell
 from statelab.launch.devices import Cluster
 from statelab.launch.errors import InputError
 from statelab.launch.files import write_file, write_json
@@ -25,7 +26,7 @@ from statelab.launch.request import Request
 from statelab.launch.store import Manifest, Workdir
 from statelab.launch.study import Study
 from statelab.launch.terminal import note
-from statelab.launch.train import Trainer
+from statelab.launch.train import train
 
 
 def run(
@@ -110,9 +111,9 @@ def _complete(
     folders = {seed: workdir.folder(job.entry, seed) for seed in seeds}
     monitor.label = job.entry.name
     # All of a cell trains before any of it is measured, so a resumed run forms the same groups.
-    summaries = (
-        Trainer(job.cell, len(seeds), group, monitor).train(folders) if job.cell.recipe else {}
-    )
+    summaries = {}
+    if job.cell.recipe:
+        summaries = train(CompiledCell(job.cell, len(seeds), group, monitor), folders)
 
     def measure_mine() -> None:
         for index, (seed, folder) in enumerate(folders.items()):

@@ -133,3 +133,11 @@ def initial_state(model: nn.Module, seed: Array, task: Task, recipe: Recipe) -> 
     optimizer = recipe.transformation(0).init(variables["params"])
     zero, sums = jnp.zeros((), jnp.int32), jnp.zeros(HISTORY, jnp.float32)
     return State(seed, zero, variables, optimizer, zero, sums, sums.astype(jnp.int32))
+
+
+_traced_once = jax.jit(initial_state, static_argnums=0)
+
+
+def state_shapes(model: nn.Module, task: Task, recipe: Recipe) -> State:
+    """The shapes and dtypes of one seed's state."""
+    return _traced_once.eval_shape(model, jax.ShapeDtypeStruct((), jnp.uint32), task, recipe)

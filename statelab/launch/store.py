@@ -8,6 +8,7 @@ import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import fsspec.config
 from etils import epath
 
 from statelab.launch.errors import InputError
@@ -72,8 +73,13 @@ class Manifest:
 class Workdir:
     def __init__(self, path: epath.PathLike) -> None:
         self.path = epath.Path(path).expanduser()
-        if not is_remote(self.path):
+        if is_remote(self.path):
+            # Other processes write here too, so a remembered listing would be wrong.
+            fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+        else:
             self.path = self.path.resolve()  # Orbax takes only absolute paths
+        if "\\" in self.path.as_posix():
+            raise InputError(f"{self.path} holds a backslash, which Orbax would read as a slash")
 
     def manifest(self) -> Manifest:
         file = self.path / "config.json"

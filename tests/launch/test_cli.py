@@ -47,6 +47,7 @@ def call(monkeypatch, *words):
         ("run ncr --sweep task.K=8,12 task.K=9", "given twice"),
         ("run ncr --group 0", "--group must be at least 1"),
         ("run ncr --processes 2", "--coordinator"),
+        ("run ncr --workdir a\\b", "backslash"),
         ("report nowhere", "is not a statelab workdir"),
         ("status nowhere", "is not a statelab workdir"),
     ],

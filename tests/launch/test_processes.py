@@ -56,8 +56,8 @@ def test_kills_at_random_moments_change_nothing(tmp_path, clean):
 def test_sigterm_saves_and_other_device_counts_resume(tmp_path, clean):
     never_saves = f"""{SLOW}
 import time
-train.SAVE_SECONDS, call = 1e9, train.Trainer._call
-train.Trainer._call = lambda *args: time.sleep(0.2) or call(*args)"""
+train.SAVE_SECONDS, call = 1e9, train.CompiledCell._call
+train.CompiledCell._call = lambda *args: time.sleep(0.2) or call(*args)"""
     process = start(tmp_path, *RUN, devices=8, setup=never_saves)
     wait_until(lambda: any(tmp_path.glob("cells/*/seed-2/progress.json")), process)
     process.send_signal(signal.SIGSTOP)

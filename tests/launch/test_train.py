@@ -10,7 +10,8 @@ import pytest
 from flax import struct
 
 import statelab
-from statelab.launch import devices, train
+from statelab.launch import compiled, devices
+from statelab.launch.compiled import CompiledCell
 from statelab.launch.errors import InputError
 from statelab.launch.keys import derive_key
 from statelab.launch.monitor import Monitor
@@ -59,11 +60,10 @@ def test_a_seed_is_the_same_alone_among_others_and_in_groups(tmp_path, monkeypat
 
 def test_groups_shrink_to_fit_the_memory(monkeypatch):
     cell = toy_cell()
-    whole = train.Trainer(cell, 32, None, Monitor())
-    usage = whole._advance(32, whole.task).memory_analysis()
-    needed = usage.argument_size_in_bytes + usage.temp_size_in_bytes
+    whole = CompiledCell(cell, 32, None, Monitor())
+    needed = whole.memory(32)
     monkeypatch.setattr(devices, "memory_per_device", lambda: int(0.7 * needed))
-    assert (whole.size, train.Trainer(cell, 32, None, Monitor()).size) == (32, 16)
+    assert (whole.size, CompiledCell(cell, 32, None, Monitor()).size) == (32, 16)
 
 
 def test_a_config_too_large_is_refused_and_leaves_the_workdir_usable(tmp_path):
@@ -92,9 +92,9 @@ def test_a_diverged_seed_is_marked_kept_and_harmless(tmp_path):
 
 def test_values_that_change_no_shape_share_one_compilation(tmp_path):
     sweep = {"train.lr": [0.01, 0.02], "train.steps": [10, 20], "task.slope": [1, 2]}
-    train._compile.cache_clear()
+    compiled._compile.cache_clear()
     run_toy(tmp_path, sweep=sweep, seeds=[0])
-    assert train._compile.cache_info().misses == 3  # start, advance and validate
+    assert compiled._compile.cache_info().misses == 3  # start, advance and validate
 
 
 def test_a_task_that_calls_lapack_keeps_threads_free():
@@ -105,8 +105,8 @@ def test_a_task_that_calls_lapack_keeps_threads_free():
             return x, x.sum()
 
     cell = dataclasses.replace(toy_cell(), task=Rotated(2), curriculum=())
-    assert train.Trainer(cell, 8, None, Monitor()).program.mesh.size == 1
-    assert train.Trainer(toy_cell(), 8, None, Monitor()).program.mesh.size == 8
+    assert CompiledCell(cell, 8, None, Monitor()).program.mesh.size == 1
+    assert CompiledCell(toy_cell(), 8, None, Monitor()).program.mesh.size == 8
 
 
 def test_losses_reach_tensorboard(tmp_path):
@@ -157,7 +157,7 @@ def every_arm():
 @pytest.mark.parametrize("cell", every_arm())
 def test_every_step_lowers_for_accelerators_and_seeds_need_no_collective(cell):
     def lowered(seeds, optimizer):
-        task, recipe = train.as_arrays((cell.task, cell.recipe.replace(optimizer=optimizer)))
+        task, recipe = compiled.as_arrays((cell.task, cell.recipe.replace(optimizer=optimizer)))
         program = Program(cell.model, devices.make_mesh(seeds, recipe.batch))
         states = jax.eval_shape(program.start, np.arange(seeds, dtype=np.uint32), task, recipe)
         export = jax.export.export(jax.jit(program.advance), platforms=["tpu", "cuda"])

@@ -1,0 +1,13 @@
+import re
+from pathlib import Path
+
+import statelab
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_the_documented_study_runs_and_passes(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (DOCS / "extending.md").read_text(), re.DOTALL)
+    (tmp_path / "parity.py").write_text(code)
+    report = statelab.run(tmp_path / "parity.py", workdir=tmp_path / "run")
+    assert [verdict["verdict"] for verdict in report.verdicts] == ["PASS"]
