@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from benchmarks.scans import peers, problems, suites
+from benchmarks.scans import accuracy, peers, problems, suites
 
 SUITES: dict[str, tuple[Callable[..., None], Sequence[problems.Shape]]] = {
+    "accuracy": (accuracy.accuracy, [(2, 128, 2, 16)]),
     "delta": (suites.delta, problems.DELTA_SHAPES),
     "other-shapes": (suites.delta, problems.OTHER_DELTA_SHAPES),
     "diagonal": (suites.diagonal, problems.DIAGONAL_SHAPES),

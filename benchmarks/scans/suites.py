@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.scans import peers, problems
 from benchmarks.scans.problems import Shape
+from benchmarks.scans.table import header, number, row
 from benchmarks.scans.timing import Job, forward_backward, median_ms, with_gradients
 from ssm_hybrid import scan
 
@@ -21,7 +22,7 @@ OURS = "statelab"
 def delta(shapes: Sequence[Shape], rounds: int) -> None:
     """`delta_rule`, forward and backward, beside each peer at that peer's best setting."""
     names = (OURS, "MaxText", "transformers", "lax.scan")
-    _header("B, T, H, D", "gated", "floor", *names, "lead")
+    header("B, T, H, D", "gated", "floor", *names, "lead")
     leads = []
     for shape in shapes:
         for gated in (False, True):
@@ -30,7 +31,7 @@ def delta(shapes: Sequence[Shape], rounds: int) -> None:
             times, cells = _race(ours, peers.delta_jobs(*problem), names, rounds)
             leads.append(min(ms for name, ms in times.items() if name != OURS) / times[OURS])
             floor = problems.delta_floor_ms(shape)
-            _row(shape, "yes" if gated else "no", floor, *cells, f"{leads[-1]:.2f}×")
+            row(shape, "yes" if gated else "no", floor, *cells, f"{leads[-1]:.2f}×")
             jax.clear_caches()
     mean = statistics.geometric_mean(leads)
     print(f"\nLead over the fastest peer: geometric mean {mean:.2f}×, least {min(leads):.2f}×")
@@ -39,14 +40,14 @@ def delta(shapes: Sequence[Shape], rounds: int) -> None:
 def diagonal(shapes: Sequence[Shape], rounds: int) -> None:
     """`linear_scan`, forward and backward."""
     names = (OURS, "associative_scan", "lax.scan", "recurrentgemma")
-    _header("B, T, D", "floor", *names, "lead over associative_scan", "over the loops")
+    header("B, T, D", "floor", *names, "lead over associative_scan", "over the loops")
     for shape in shapes:
         problem = problems.diagonal_problem(shape)
         ours = forward_backward(lambda **x: scan.linear_scan(**x)[0], *problem)
         times, cells = _race(ours, peers.diagonal_jobs(*problem), names, rounds)
         rivals = times["associative_scan"], min(times[name] for name in names[2:] if name in times)
         leads = (f"{ms / times[OURS]:.2f}×" for ms in rivals)
-        _row(shape, problems.diagonal_floor_ms(shape), *cells, *leads)
+        row(shape, problems.diagonal_floor_ms(shape), *cells, *leads)
 
 
 def decode(shapes: Sequence[Shape], rounds: int) -> None:
@@ -59,7 +60,7 @@ def decode(shapes: Sequence[Shape], rounds: int) -> None:
         names = ("q", "k", "v", "beta", "log_decay")
         return peers.plain_delta_step(state, tuple(token[name][:, 0] for name in names))
 
-    _header("B, T, H, D", "call", "by hand", "in a loop", "by hand")
+    header("B, T, H, D", "call", "by hand", "in a loop", "by hand")
     for batch, _, heads, size in shapes:
         steps, state = 100, jnp.zeros((batch, heads, size, size))
         stream = problems.delta_problem((batch, steps, heads, size), gated=True)[0]
@@ -70,7 +71,7 @@ def decode(shapes: Sequence[Shape], rounds: int) -> None:
             f: functools.partial(jax.jit(functools.partial(jax.lax.scan, f)), state, stream)
             for f in (ours, by_hand)
         }
-        _row(
+        row(
             (batch, 1, heads, size),
             *(1e3 * ms for ms in median_ms(calls, rounds).values()),
             *(1e3 * ms / steps for ms in median_ms(loops, rounds).values()),
@@ -90,7 +91,7 @@ def scaling(shapes: Sequence[Shape], rounds: int) -> None:
         k, v, beta = (jnp.stack([y, y[:, ::-1]], axis=2) for y in (k, v, beta))
         return scan.delta_product(k=k, v=v, beta=beta, **x)[0]
 
-    _header("function", "B, T, H, D", "compile s", "µs a token", "scratch bytes a token")
+    header("function", "B, T, H, D", "compile s", "µs a token", "scratch bytes a token")
     for function in (linear_attention, delta_rule, delta_product):
         for shape in shapes:
             problem, tokens = problems.delta_problem(shape, gated=True), shape[0] * shape[1]
@@ -99,7 +100,7 @@ def scaling(shapes: Sequence[Shape], rounds: int) -> None:
             seconds = time.perf_counter() - start
             ms = median_ms({"": functools.partial(program, *problem)}, rounds)[""]
             scratch = program.memory_analysis().temp_size_in_bytes // tokens
-            _row(function.__name__, shape, seconds, 1e3 * ms / tokens, scratch)
+            row(function.__name__, shape, seconds, 1e3 * ms / tokens, scratch)
 
 
 def _race(
@@ -115,7 +116,7 @@ def _race(
             best[peer] = ms, setting, job
     times = median_ms({name: job for name, (_, _, job) in best.items()}, rounds)
     notes = {name: f" ({setting})" if setting else "" for name, (_, setting, _) in best.items()}
-    return times, [f"{times[n]:.3g}{notes[n]}" if n in times else "absent" for n in names]
+    return times, [number(times[n]) + notes[n] if n in times else "absent" for n in names]
 
 
 def _require_same_results(actual: Any, expected: Any, peer: str) -> None:
@@ -124,17 +125,3 @@ def _require_same_results(actual: Any, expected: Any, peer: str) -> None:
         # Loose, because on accelerators peers multiply at reduced precision.
         if not np.linalg.norm(x - y) <= 5e-2 * np.linalg.norm(y):
             raise RuntimeError(f"{peer} computes something else, so its time would mean nothing")
-
-
-def _header(*columns: str) -> None:
-    _row(*columns)
-    _row(*["---"] * len(columns))
-
-
-def _row(*cells: Any) -> None:
-    def text(cell: Any) -> str:
-        if isinstance(cell, tuple):
-            return ", ".join(map(str, cell))
-        return f"{cell:.3g}" if isinstance(cell, float) else str(cell)
-
-    print(f"| {' | '.join(map(text, cells))} |", flush=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -34,23 +35,21 @@ def with_backward(
         outputs, saved = forward(*primals)
         results, result_tree = jax.tree.flatten(outputs)
         known, known_tree = jax.tree.flatten((outputs, *primals, saved))
-        nonzero, tangent_tree = jax.tree.flatten(inexact_only(*primals, *tangents))
+        linear, tangent_tree = jax.tree.flatten(inexact_only(*primals, *tangents))
 
         def push(known: Arrays, tangents: Arrays) -> Arrays:
             _, inputs, _ = jax.tree.unflatten(known_tree, known)
             moving, restricted = _restrict_to_inexact(function, inputs)
-            return jax.tree.leaves(
-                jax.jvp(restricted, (moving,), (jax.tree.unflatten(tangent_tree, tangents),))[1]
-            )
+            changes = jax.tree.unflatten(tangent_tree, tangents)
+            return jax.tree.leaves(jax.jvp(restricted, (moving,), (changes,))[1])
 
         def pull(known: Arrays, cotangents: Arrays) -> Arrays:
             _, inputs, saved = jax.tree.unflatten(known_tree, known)
-            return jax.tree.leaves(
-                backward(inputs, saved, jax.tree.unflatten(result_tree, cotangents))
-            )
+            d_outputs = jax.tree.unflatten(result_tree, cotangents)
+            return jax.tree.leaves(backward(inputs, saved, d_outputs))
 
         changes = _derivative.bind(
-            *known, *nonzero, push=push, pull=pull, n_known=len(known), n_out=len(results)
+            *known, *linear, push=push, pull=pull, n_known=len(known), n_out=len(results)
         )
         return outputs, jax.tree.unflatten(result_tree, changes)
 
@@ -60,7 +59,7 @@ def with_backward(
 def inexact_only(like: Any, tree: Any) -> Any:
     """`tree`, with `None` wherever `like` holds integers or booleans."""
     return jax.tree.map(
-        lambda x, y: y if jax.dtypes.issubdtype(x.dtype, jax.numpy.inexact) else None, like, tree
+        lambda x, y: y if jnp.issubdtype(x.dtype, jnp.inexact) else None, like, tree
     )
 
 

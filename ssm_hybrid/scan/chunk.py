@@ -112,7 +112,7 @@ class ChunkStep:
         )
         if state.size:
             return terms
-        none_of_q, none_of_k = q[..., :0], k[..., :0]
+        none_of_q, none_of_k = (jax.lax.slice_in_dim(x, 0, 0, axis=-1) for x in (q, k))
         return terms._replace(
             queries=none_of_q,
             write_keys=none_of_k,

@@ -10,7 +10,7 @@ from ssm_hybrid.scan.chunk import ChunkStep
 from ssm_hybrid.scan.heads import factors_in, split_heads, state_dtype
 from ssm_hybrid.scan.plan import Method, Plan, attention_plan, stateless_plan
 from ssm_hybrid.scan.states import associative_states
-from ssm_hybrid.scan.tiles import Tokens, tiled_scan
+from ssm_hybrid.scan.tiles import Tokens, tiled_scan, zeros_beside
 from ssm_hybrid.scan.tiny import TinyStep
 
 
@@ -26,7 +26,9 @@ class Chunked:
     def prepare(self, arrays: Tokens) -> tuple[jax.Array, Tokens]:
         tokens = dict(arrays)
         v, dtype = tokens["v"], state_dtype(tokens)
-        empty = jnp.zeros_like(v, dtype, (len(v), v.shape[-2], tokens["k"].shape[-1], v.shape[-1]))
+        empty = zeros_beside(
+            tokens, dtype, (len(v), v.shape[-2], tokens["k"].shape[-1], v.shape[-1])
+        )
         return tokens.pop("initial_state", empty).astype(dtype), tokens
 
     def run(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
@@ -45,7 +47,8 @@ class Chunked:
         if plan is not None and self.method is None and self.chunk_size is None:
             # XLA keeps the run above only if the caller uses the final state.
             step = ChunkStep(self.scale, self.algebra)
-            _, outputs = tiled_scan(step, state[:, :, :0], tokens, plan.rows, length)
+            nothing = zeros_beside(tokens, state.dtype, (*state.shape[:2], 0, state.shape[3]))
+            _, outputs = tiled_scan(step, nothing, tokens, plan.rows, length)
         return outputs, last
 
     def summarise(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:

@@ -53,12 +53,8 @@ def attention_plan(
         updates = 64 if width > 96 else 32 if width > 32 or batch * heads <= 4 else 16
         chunk = min(chunk_size or _chunk_near(updates // factors, length), length)
         rows = _cpu_rows(batch, heads * max(chunk * factors, width) ** 2)
-        if (
-            method is None
-            and chunk_size is None
-            and key_size * value_size <= _TINY_STATE
-            and length > 1
-        ):
+        tiny = key_size * value_size <= _TINY_STATE and length > 1
+        if tiny and method is None and chunk_size is None:
             return Plan("sequential", rows, chunk, tiny=True)
         method = method or "sequential"
     else:

@@ -24,7 +24,7 @@ def associative_states(
 
     offsets = offsets.at[:, 0].add(apply(gains[:, 0], state))
     states = lax.associative_scan(compose, (gains, offsets), axis=1)[1]
-    return states, states[:, -1]
+    return states, lax.index_in_dim(states, -1, axis=1, keepdims=False)
 
 
 def sequential_states(
@@ -71,4 +71,4 @@ def _loop(
         state, output = step(state, read(gains, t, 1), read(offsets, t, 1))
         return write(outputs, output, t, 1), state
 
-    return lax.fori_loop(0, length, visit, (jnp.zeros_like(offsets), state))
+    return lax.fori_loop(0, length, visit, (jnp.zeros_like(offsets), state), unroll=2)

@@ -55,6 +55,11 @@ def tiled_scan(
     return lax.collapse(states, 0, 2), lax.collapse(outputs, 0, 2)
 
 
+def zeros_beside(tokens: Tokens, dtype: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Zeros whose type, unlike that of `jnp.zeros`, has the tokens' mesh and `shard_map` axes."""
+    return jnp.broadcast_to(jnp.zeros_like(next(iter(tokens.values())).sum(), dtype), shape)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Grid:
     """Addresses the tiles of [rows, groups · T, ...] arrays.
@@ -108,8 +113,7 @@ def _forward(step: Step, grid: _Grid, inputs: tuple[jax.Array, Tokens]) -> Any:
     advance = jax.jit(step.forward, inline=True)  # Traced once, though called twice.
 
     def zeros(like: Any, *shape: int) -> jax.Array:
-        # Derived from an input, so that it has the right type inside `shard_map`.
-        return jnp.zeros_like(states, like.dtype, shape)
+        return zeros_beside(tokens, like.dtype, shape)
 
     state, tile, memo = jax.eval_shape(
         lambda s, x: advance(s[:, 0], grid.read(x, 0, 0)), states, tokens
@@ -121,7 +125,9 @@ def _forward(step: Step, grid: _Grid, inputs: tuple[jax.Array, Tokens]) -> Any:
         outputs, saved = buffers
         after, tile, memo = advance(state, grid.read(tokens, group, index))
         saved = jax.tree.map(
-            lambda every, x: _update(every, x[None, None], group, index), saved, (state, memo)
+            lambda every, x: _update(every, lax.expand_dims(x, (0, 1)), group, index),
+            saved,
+            (state, memo),
         )
         return after, (grid.write(outputs, tile, group, index, keep_shared=True), saved)
 
@@ -138,7 +144,7 @@ def _backward(
     def visit(group: Any, count: Any, d_state: jax.Array, d_tokens: Tokens) -> Any:
         index = grid.chunks - 1 - count
         state, memo = jax.tree.map(
-            lambda x: _slice(x, (1, 1, *x.shape[2:]), group, index)[0, 0], saved
+            lambda x: _slice(x, (1, 1, *x.shape[2:]), group, index).squeeze((0, 1)), saved
         )
         tile, d_out = grid.read(tokens, group, index), grid.read_cotangent(d_outputs, group, index)
         d_state, d_tile = step.backward(state, tile, memo, d_state, d_out)
@@ -158,7 +164,7 @@ def _sweep(visit: Callable[..., Any], grid: _Grid, states: jax.Array, buffers: A
         state, buffers = lax.fori_loop(
             0, grid.chunks, lambda index, x: visit(group, index, *x), (state, buffers)
         )
-        return _update(states, state[:, None], 0, group), buffers
+        return _update(states, lax.expand_dims(state, (1,)), 0, group), buffers
 
     return lax.fori_loop(0, grid.groups, one_group, (states, buffers))
 

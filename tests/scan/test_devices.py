@@ -22,6 +22,12 @@ from tests.scan.cases import (
     quick_jit,
 )
 
+broken_in_old_jax = pytest.mark.xfail(
+    jax.__version_info__ < (0, 8),
+    reason="JAX 0.7 cannot vmap a sharded axis over any shard_map or associative_scan gradient",
+    raises=(ValueError, AssertionError),
+)
+
 
 def mesh_of(kind):
     return jax.make_mesh((2, 4), ("data", "time"), axis_types=(kind, kind))
@@ -72,8 +78,10 @@ def test_explicit_sharding_of_channels_without_a_current_mesh():
     ("spec", "options"),
     [
         (P("time"), {}),
-        (P("time", "data"), {"chunk_size": 2}),
-        (P("time"), {"method": "associative", "chunk_size": 2}),
+        pytest.param(P("time", "data"), {"chunk_size": 2}, marks=broken_in_old_jax),
+        pytest.param(
+            P("time"), {"method": "associative", "chunk_size": 2}, marks=broken_in_old_jax
+        ),
     ],
 )
 def test_vmap_over_explicitly_sharded_seeds(spec, options):

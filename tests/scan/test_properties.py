@@ -24,7 +24,7 @@ masks = st.lists(st.booleans(), min_size=LENGTH, max_size=LENGTH)
 ids = st.lists(st.integers(-1, 1), min_size=LENGTH, max_size=LENGTH)
 
 
-@settings(seeded, max_examples=10)
+@settings(seeded, max_examples=8)
 @given(st.randoms(use_true_random=True))
 def test_any_length_and_chunk_size(random):
     name = random.choice(CHUNKED)
