@@ -12,6 +12,8 @@ from ssm_hybrid.scan.adjoint import with_backward
 
 # Bilinear, and also composes two gains.
 Apply = Callable[[jax.Array, jax.Array], jax.Array]
+# Up to this many numbers a step, XLA compiles a whole CPU loop to one kernel, if its body is short.
+_NARROW = 16
 
 
 def associative_states(
@@ -31,44 +33,58 @@ def sequential_states(
     apply: Apply, gains: jax.Array, offsets: jax.Array, state: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Every state and the last, by a loop whose backward pass needs nothing but those states."""
-
-    def step(state: jax.Array, gain: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
-        state = apply(gain, state) + offset
-        return state, state
-
-    def step_back(d_state: jax.Array, gain: jax.Array, d_output: jax.Array) -> Any:
-        d_state += d_output
-        return jax.vjp(functools.partial(apply, gain), d_state)[1](d_state)[0], d_state
-
-    def forward(inputs: Any) -> Any:
-        gains, offsets, state = inputs
-        results = _loop(step, gains, offsets, state, reverse=False)
-        return results, results[0]
-
-    def backward(inputs: Any, states: jax.Array, cotangents: Any) -> Any:
-        (gains, _, state), (d_states, d_last) = inputs, cotangents
-        d_offsets, d_state = _loop(step_back, gains, d_states, d_last, reverse=True)
-        before = jnp.concatenate([state[:, None], states[:, :-1]], axis=1)
-        (d_gains,) = jax.vjp(lambda x: apply(x, before), gains)[1](d_offsets)
-        return d_gains, d_offsets, d_state
-
     if offsets.shape[1] == 1:
         return associative_states(apply, gains, offsets, state)
-    return with_backward(forward, backward)((gains, offsets, state))
+    passes = (functools.partial(f, apply) for f in (_forward, _backward))
+    return with_backward(*passes)((gains, offsets, state))
 
 
-def _loop(
-    step: Callable[..., Any], gains: jax.Array, offsets: jax.Array, state: jax.Array, reverse: bool
-) -> tuple[jax.Array, jax.Array]:
-    """`lax.scan` over axis 1, without the time-major copies that it would need."""
-    length = offsets.shape[1]
-    read = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-    write = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
+def _forward(apply: Apply, inputs: Any) -> Any:
+    gains, offsets, start = inputs
 
-    def visit(count: jax.Array, carry: Any) -> tuple[jax.Array, jax.Array]:
+    def step(t: jax.Array, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+        state = apply(_at(gains, t), state) + _at(offsets, t)
+        return state, state
+
+    states, last = _loop(step, start, offsets, reverse=False)
+    return (states, last), states
+
+
+def _backward(apply: Apply, inputs: Any, states: jax.Array, cotangents: Any) -> Any:
+    (gains, _, start), (d_states, d_last) = inputs, cotangents
+    # Wide gains get their gradient in one pass afterwards, which all the cores can share.
+    narrow = start.size <= _NARROW
+
+    def step(t: jax.Array, d_state: jax.Array) -> Any:
+        before = jnp.where(t > 0, _at(states, jnp.maximum(t - 1, 0)), start)
+        d_offset = d_state + _at(d_states, t)
+        d_gain, d_before = jax.vjp(apply, _at(gains, t), before)[1](d_offset)
+        return d_before, (d_offset, d_gain if narrow else None)
+
+    like = d_states, gains if narrow else None
+    (d_offsets, d_gains), d_start = _loop(step, d_last, like, reverse=True)
+    if not narrow:
+        before = jnp.concatenate([start[:, None], states[:, :-1]], axis=1)
+        d_gains, _ = jax.vjp(apply, gains, before)[1](d_offsets)
+    return d_gains, d_offsets, d_start
+
+
+def _loop(step: Callable[..., Any], state: jax.Array, like: Any, reverse: bool) -> Any:
+    """`lax.scan` over axis 1, with outputs shaped `like`, but without its time-major copies."""
+    length = jax.tree.leaves(like)[0].shape[1]
+
+    def visit(count: jax.Array, carry: Any) -> Any:
         outputs, state = carry
         t = length - 1 - count if reverse else count
-        state, output = step(state, read(gains, t, 1), read(offsets, t, 1))
-        return write(outputs, output, t, 1), state
+        state, output = step(t, state)
+        write = functools.partial(
+            lax.dynamic_update_index_in_dim, index=t, axis=1, allow_negative_indices=False
+        )
+        return jax.tree.map(write, outputs, output), state
 
-    return lax.fori_loop(0, length, visit, (jnp.zeros_like(offsets), state), unroll=2)
+    empty, unroll = jax.tree.map(jnp.zeros_like, like), 1 if state.size <= _NARROW else 2
+    return lax.fori_loop(0, length, visit, (empty, state), unroll=unroll)
+
+
+def _at(x: jax.Array, t: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(x, t, 1, keepdims=False, allow_negative_indices=False)

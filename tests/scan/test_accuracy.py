@@ -96,6 +96,8 @@ def test_documents_reset_a_state_that_has_no_gate(name):
         ("linear_attention", {"T": 300, "K": 16, "V": 64, "decay": "scalar"}),
         ("delta_rule", {"B": 4, "T": 35, "H": 4, "K": 96, "V": 96, "extras": "state mask"}),
         ("linear_scan", {"T": 2000}),
+        ("linear_scan", {"T": 201, "K": 32, "extras": "state"}),
+        ("matrix_scan", {"T": 51, "K": 8, "extras": "state"}),
     ],
 )
 def test_defaults_at_realistic_sizes(name, sizes):
