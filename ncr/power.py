@@ -1,13 +1,15 @@
 """The O(log h) read: Z^h q by binary exponentiation, with no overflow or underflow.
 
-Every vector, and every column of the running power of Z, is held as a mantissa times its own
-power of two. Rescaling by a power of two rounds nothing, and a scale for each column keeps a
-slow-growing subspace alive beside a fast-growing one.
+The running power P and the queries x stand side by side as the columns [P | x], so one product
+both squares P and applies it. Each product is rescaled by powers of two, which rounds nothing.
+One scale for all of P is fastest; where that would lose a slow-growing subspace beside a
+fast-growing one, each column gets its own.
 """
 
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,6 +19,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 MAX_DEPTH = 2**63 - 1
+_SAFE_BITS = 24  # a column within 2^±24 of its scale loses nothing that matters to underflow
 
 
 class _Columns(NamedTuple):
@@ -24,7 +27,7 @@ class _Columns(NamedTuple):
 
     mantissa: Array
     exponent: Array
-    nonzero: Array
+    alive: Array  # false once a column is zero, or too small for the scale that it is held at
 
 
 def power_read(
@@ -119,79 +122,107 @@ def _read(
         x = x.mT.reshape(*Z.shape[:-2], *(batch[axis] for axis in shared), queries, x.shape[-2])
         return jnp.moveaxis(x, beside_queries, shared)
 
-    direction, log_gain = _exponentiate(Z, gather(q), gather(bits), needed, precision)
+    dtype = jnp.result_type(Z, q, jnp.float32)
+    columns = jnp.concatenate([Z, gather(q)], axis=-1, dtype=dtype)
+    taken = jnp.pad(gather(bits), [(0, 0)] * (Z.ndim - 1) + [(Z.shape[-1], 0)], constant_values=1)
+    # Under shard_map, a loop's carry must vary by device wherever h does.
+    columns = jnp.where(taken[..., :1, :], columns, columns)
+    direction, log_gain = _exponentiate(precision, columns, taken, needed)
     return scatter(direction), scatter(log_gain)[..., 0]
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _exponentiate(
-    Z: Array, x: Array, bits: Array, needed: Array | None, precision: lax.PrecisionLike
+    precision: lax.PrecisionLike, columns: Array, taken: Array, needed: Array | None
 ) -> tuple[Array, Array]:
-    """Z [..., d, d], x [..., d, Q] and bits [..., places, Q] -> [..., d, Q] and [..., 1, Q]."""
-    dtype, d, places = jnp.result_type(Z, x, jnp.float32), Z.shape[-1], bits.shape[-2]
-    # Integer exponents are faster, and serve while they cannot overflow.
-    fits = 2**places * jnp.finfo(dtype).maxexp <= 2**27
-    # The columns are [P | x], so one product both squares P and applies it to x.
-    start = _rescale(
-        jnp.concatenate([Z, x], axis=-1, dtype=dtype), jnp.zeros((), jnp.int32 if fits else dtype)
+    """[Z | q] [..., d, d + Q] and each column's bits -> direction [..., d, Q] and log-gain."""
+    zeros = jnp.zeros_like(columns[..., :1, :])
+    start = _Columns(columns, zeros, zeros == 0)
+    end = _loop(functools.partial(_shared_product, precision), start, taken, needed)
+    # Every query must have been through a product, which is what rescales and checks it.
+    sound = jnp.all(end.alive & taken.any(axis=-2, keepdims=True))
+    return lax.cond(
+        sound, lambda: _finish(end), lambda: _by_column(precision, columns, taken, needed)
     )
-    taken = jnp.pad(bits, [(0, 0)] * (bits.ndim - 1) + [(d, 0)], constant_values=True)
-    set_aside: ArrayLike = 0
-    if not fits:
-        # Float exponents are exact only while small, so a size shared by all of Z is kept out.
-        sizes = start.exponent[..., :d]
-        common = jnp.clip(0, sizes.min(-1, keepdims=True), sizes.max(-1, keepdims=True))
-        start = start._replace(exponent=start.exponent - common * (np.arange(taken.shape[-1]) < d))
-        set_aside = common * jnp.sum(
-            bits * 2 ** np.arange(places, dtype=dtype)[:, None], -2, keepdims=True
-        )
 
-    def choose(place: ArrayLike, new: _Columns, old: _Columns) -> _Columns:
-        take = lax.dynamic_index_in_dim(taken, place, axis=-2)
-        return jax.tree.map(functools.partial(jnp.where, take), new, old)
 
+@_exponentiate.defjvp
+def _exponentiate_jvp(precision: lax.PrecisionLike, primals: tuple, tangents: tuple) -> tuple:
+    """Derivatives take the careful path, where no discarded overflow can turn them into NaN."""
+    columns, *bits = primals
+    return jax.jvp(lambda x: _by_column(precision, x, *bits), (columns,), tangents[:1])
+
+
+def _by_column(
+    precision: lax.PrecisionLike, columns: Array, taken: Array, needed: Array | None
+) -> tuple[Array, Array]:
+    d, start = columns.shape[-2], _rescale(columns, 0.0)
+    # Exponents are exact only while small, so a size that all of Z shares is set aside.
+    sizes = start.exponent[..., :d]
+    common = jnp.clip(0, sizes.min(-1, keepdims=True), sizes.max(-1, keepdims=True))
+    start = start._replace(exponent=start.exponent - common * (jnp.arange(taken.shape[-1]) < d))
+    end = _loop(functools.partial(_column_product, precision), start, taken, needed)
+    worth = _ldexp(jnp.ones((), columns.dtype), jnp.arange(taken.shape[-2])[:, None])
+    depths = jnp.sum(taken * worth, axis=-2, keepdims=True)
+    return _finish(end._replace(exponent=end.exponent + depths * common))
+
+
+def _loop(
+    product: Callable[[_Columns], _Columns], start: _Columns, taken: Array, needed: Array | None
+) -> _Columns:
     def step(place: Array, columns: _Columns) -> _Columns:
-        return choose(place, _product(columns, precision), columns)
+        take = lax.dynamic_index_in_dim(taken, place, axis=-2)
+        return jax.tree.map(functools.partial(jnp.where, take), product(columns), columns)
 
     def step_if_needed(place: Array, columns: _Columns) -> _Columns:
         return lax.cond(jnp.asarray(needed)[place], step, lambda _, same: same, place, columns)
 
-    start = choose(0, start, start)  # under shard_map, the carry must vary wherever h does
-    end = lax.fori_loop(0, places, step if needed is None else step_if_needed, start)
-    mantissa, exponent, nonzero = (part[..., d:] for part in end)
-    norm = jnp.sqrt(jnp.where(nonzero, jnp.sum(mantissa**2, axis=-2, keepdims=True), 1))
-    log_gain = jnp.log(norm) + (exponent.astype(dtype) + set_aside) * math.log(2)
-    return jnp.where(nonzero, mantissa / norm, 0), jnp.where(nonzero, log_gain, -jnp.inf)
+    return lax.fori_loop(0, taken.shape[-2], step if needed is None else step_if_needed, start)
 
 
-def _product(columns: _Columns, precision: lax.PrecisionLike) -> _Columns:
+def _finish(end: _Columns) -> tuple[Array, Array]:
+    mantissa, exponent, alive = (part[..., end.mantissa.shape[-2] :] for part in end)
+    norm = jnp.sqrt(jnp.where(alive, jnp.sum(mantissa**2, axis=-2, keepdims=True), 1))
+    log_gain = jnp.log(norm) + exponent * math.log(2)
+    return jnp.where(alive, mantissa / norm, 0), jnp.where(alive, log_gain, -jnp.inf)
+
+
+def _shared_product(precision: lax.PrecisionLike, columns: _Columns) -> _Columns:
+    """P @ [P | x], with one scale for all of P."""
+    mantissa, exponent, alive = columns
+    d = mantissa.shape[-2]
+    product = jnp.matmul(mantissa[..., :d], mantissa, precision=precision)
+    size = _log2(jnp.abs(product).max(axis=-2, keepdims=True))
+    shift = jnp.where(jnp.arange(size.shape[-1]) < d, size[..., :d].max(-1, keepdims=True), size)
+    alive &= (abs(size) < _SAFE_BITS) & (shift - size < _SAFE_BITS)
+    return _Columns(_ldexp(product, -shift), exponent + exponent[..., :1] + shift, alive)
+
+
+def _column_product(precision: lax.PrecisionLike, columns: _Columns) -> _Columns:
     """P @ [P | x], with each right-hand column scaled so that its largest term is near one."""
     mantissa, exponent, _ = columns
     P = _Columns(*(part[..., : mantissa.shape[-2]] for part in columns))
     weight = P.exponent.mT
     # A term that is zero must not set the scale, unless every term is.
-    penalty = 2**30 if exponent.dtype == jnp.int32 else 2.0**100
-    size, nonzero = _log2(mantissa)
-    size = jnp.where(nonzero & P.nonzero.mT, size.astype(exponent.dtype), -penalty)
-    largest = (weight + size).max(axis=-2, keepdims=True)
-    largest = jnp.where(largest < -penalty // 2, largest + penalty, largest)
+    sizes = jnp.where((mantissa != 0) & P.alive.mT, weight + _log2(mantissa), -jnp.inf)
+    largest = sizes.max(axis=-2, keepdims=True)
+    largest = jnp.where(largest == -jnp.inf, weight.max(axis=-2, keepdims=True), largest)
     terms = _ldexp(mantissa, weight - largest)
     return _rescale(jnp.matmul(P.mantissa, terms, precision=precision), exponent + largest)
 
 
-def _rescale(columns: Array, exponent: Array) -> _Columns:
+def _rescale(columns: Array, exponent: Array | float) -> _Columns:
     peak = jnp.abs(lax.stop_gradient(columns)).max(axis=-2, keepdims=True)
-    size, nonzero = _log2(peak)
-    shift = jnp.where(nonzero, jnp.minimum(size, jnp.finfo(peak.dtype).maxexp - 2), 0)
-    return _Columns(_ldexp(columns, -shift), exponent + shift.astype(exponent.dtype), nonzero)
+    shift = jnp.where(peak != 0, jnp.minimum(_log2(peak), jnp.finfo(peak.dtype).maxexp - 2), 0)
+    return _Columns(_ldexp(columns, -shift), exponent + shift.astype(peak.dtype), peak != 0)
 
 
 # jnp.frexp and jnp.ldexp would cost more than the matrix product; these two use the float's bits.
-def _log2(x: Array) -> tuple[Array, Array]:
-    """floor(log2 |x|), and whether x is nonzero."""
+def _log2(x: Array) -> Array:
+    """floor(log2 |x|), as an integer; just outside the float's range for zero, inf and NaN."""
     info = jnp.finfo(x.dtype)
     bits = lax.bitcast_convert_type(lax.stop_gradient(x), f"int{info.bits}")
-    biased = (bits >> info.nmant) & (2**info.nexp - 1)
-    return biased - (info.maxexp - 1), biased > 0
+    return ((bits >> info.nmant) & (2**info.nexp - 1)) - (info.maxexp - 1)
 
 
 def _ldexp(x: Array, n: Array) -> Array:

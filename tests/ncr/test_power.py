@@ -97,6 +97,20 @@ def test_nilpotent(read, h):
     assert all(np.isfinite(grad).all() for grad in grads)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_graded_operators_match_a_float64_loop(seed):
+    """Triangular, with rates and sizes so far apart that one shared scale often fails."""
+    rng = np.random.default_rng(seed)
+    Z = np.triu(rng.uniform(0.5, 1, (5, 5))) * 2.0 ** np.sort(rng.uniform(-1, 1, 5) * seed / 4)
+    Z, q, h = (
+        np.float32(Z * 2.0 ** (3 * seed - 30)),
+        np.tri(5, dtype=np.float32),
+        rng.integers(64, 128),
+    )
+    for got, want in zip(power_read(Z, q, h), stepwise(Z, q, h), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-4)
+
+
 @both_ways
 def test_depth_zero_ignores_the_operator(read):
     direction, log_gain = read(np.full((2, 2), np.nan), np.float32([[3, 4]]), 0)
