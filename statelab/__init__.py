@@ -9,7 +9,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from statelab.launch.analysis.claims import Claim, Verdict
+    from statelab.launch.analysis.claims import Claim, Vacuous, Verdict
+    from statelab.launch.analysis.results import Figure
     from statelab.launch.loading import load
     from statelab.launch.recipe import Recipe
     from statelab.launch.reporting import report
@@ -21,9 +22,11 @@ if TYPE_CHECKING:
 __all__ = [
     "Cell",
     "Claim",
+    "Figure",
     "Recipe",
     "Study",
     "Trained",
+    "Vacuous",
     "Verdict",
     "load",
     "report",
@@ -34,7 +37,8 @@ __all__ = [
 
 # Names load on first use, so that `statelab --help` does not wait for JAX.
 _HOMES = {
-    "analysis.claims": ("Claim", "Verdict"),
+    "analysis.claims": ("Claim", "Vacuous", "Verdict"),
+    "analysis.results": ("Figure",),
     "loading": ("load",),
     "recipe": ("Recipe",),
     "reporting": ("report",),

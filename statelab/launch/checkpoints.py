@@ -1,5 +1,6 @@
 """One seed's checkpoints, as host arrays, so that they open on any devices."""
 
+import errno
 import logging
 import os
 import re
@@ -17,6 +18,10 @@ from statelab.launch.errors import InputError
 
 KEPT = 2
 log = logging.getLogger("statelab")
+
+
+class Damaged(InputError):
+    """A checkpoint's files are missing or corrupt."""
 
 
 def save(folder: epath.Path, step: int, state: Any) -> None:
@@ -44,7 +49,7 @@ def restore(folder: epath.Path, like: Any) -> Any | None:
     for path in _newest_first(folder):
         try:
             return _load(path, like)
-        except InputError as error:
+        except Damaged as error:
             log.warning("%s; falling back to the state before it", error)
     return None
 
@@ -59,9 +64,13 @@ def _load(path: epath.Path, like: Any) -> Any:
         with _this_process_alone():
             saved = ocp.load(path, {"state": state, "sha256": np.empty(32, np.uint8)})
     except Exception as error:  # as many types as there are ways to damage a file
-        raise InputError(f"checkpoint {path} is damaged ({_cause(error)})") from error
+        if _is_passing(error):
+            raise OSError(f"cannot read checkpoint {path}: {_cause(error)}") from error
+        raise Damaged(f"checkpoint {path} is damaged ({_cause(error)})") from error
     if not np.array_equal(saved["sha256"], _checksum(saved["state"])):
-        raise InputError(f"checkpoint {path} is damaged (its checksum does not match)")
+        raise Damaged(f"checkpoint {path} is damaged (its checksum does not match)")
+    if jax.tree.map(np.shape, saved["state"]) != jax.tree.map(np.shape, state):
+        raise InputError(f"checkpoint {path} was written by a model of another shape")
     return saved["state"]
 
 
@@ -78,10 +87,23 @@ def _checksum(state: Any) -> np.ndarray:
     return np.frombuffer(bytes.fromhex(fingerprint(state)), np.uint8)
 
 
+def _errno(error: Exception) -> int | None:
+    """TensorStore raises ValueError, and quotes the errno in its text."""
+    quoted = re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(error))
+    return int(quoted[1] or quoted[2]) if quoted else getattr(error, "errno", None)
+
+
+def _is_passing(error: Exception) -> bool:
+    """Whether the storage failed, which says nothing against the checkpoint."""
+    outage = re.search(
+        "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED", str(error)
+    )
+    return bool(outage) or _errno(error) not in (None, errno.ENOENT)
+
+
 def _cause(error: Exception) -> str:
-    """The system's own words where TensorStore quotes an errno, or else the first line."""
-    if code := re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(error)):
-        return os.strerror(int(code[1] or code[2]))
+    if code := _errno(error):
+        return os.strerror(code)
     return (str(error) or type(error).__name__).splitlines()[0][:200]
 
 

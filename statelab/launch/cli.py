@@ -10,6 +10,7 @@ from statelab.launch.clusters.command import launch
 from statelab.launch.errors import InputError, Preempted
 from statelab.launch.options import run_options
 from statelab.launch.request import Request
+from statelab.launch.signals import on_stop_signal
 from statelab.launch.studies import studies
 from statelab.launch.terminal import note, print_table
 
@@ -61,7 +62,8 @@ def run(
     if not distributed and named.count(None) in (1, 2):
         raise InputError("give --coordinator, --processes and --process-id, or add --distributed")
     try:
-        execute(request, Cluster(*named) if distributed or coordinator else None)
+        with on_stop_signal(_stop_now):
+            execute(request, Cluster(*named) if distributed or coordinator else None)
     except (InputError, Preempted):
         raise
     except Exception as error:
@@ -106,6 +108,12 @@ def status(workdir: str) -> None:
 
 
 statelab.add_command(launch)
+
+
+def _stop_now(_: int) -> None:
+    """Outside the training loop, all that is finished is already saved."""
+    note(f"statelab: {Preempted()}")
+    os._exit(143)
 
 
 def _log_plainly() -> None:

@@ -13,7 +13,7 @@ from statelab.launch.config import flatten, unflatten
 from statelab.launch.errors import InputError, require_known
 from statelab.launch.step import state_shapes
 from statelab.launch.store import Workdir
-from statelab.launch.studies import find_study
+from statelab.launch.studies import find_study, studies
 from statelab.launch.study import Cell, Study, Trained
 
 STUDY_COPY = "study.py"
@@ -57,6 +57,8 @@ def load(
 def study_of(workdir: Workdir) -> Study:
     """A user's study comes from its file or, on another machine, from the workdir's copy."""
     manifest = workdir.manifest()
+    if manifest.study_file is None and manifest.study not in studies():
+        raise InputError(f"{workdir.path} was run from a Study object; pass it as study= in Python")
     if manifest.study_file is None or Path(manifest.study_file).exists():
         return find_study(manifest.study_file or manifest.study)
     with tempfile.TemporaryDirectory() as folder:

@@ -10,7 +10,9 @@ import jax
 import numpy as np
 from etils import epath
 from rich import progress
-from tensorboardX import SummaryWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
+from tensorboardX.summary import scalar
 
 from statelab.launch import devices
 from statelab.launch.files import write_json
@@ -56,11 +58,6 @@ class Monitor:
         )
         label = f"{self.label} × {len(folders)}"
         task = bar.add_task(label, total=steps, completed=first, loss=np.nan)
-        feeds = {
-            index: _Feed(folder, first)
-            for index, folder in enumerate(folders.values())
-            if devices.is_mine(index) and first < steps
-        }
         published = -np.inf
 
         def show(step: int, states: State) -> None:
@@ -73,8 +70,9 @@ class Monitor:
             bar.update(task, completed=step, loss=loss)
             if step == steps or time.monotonic() - published >= PUBLISH_SECONDS:
                 published = time.monotonic()
-                for index, feed in feeds.items():
-                    feed.publish(curves[index], final=step == steps)
+                for index, folder in enumerate(folders.values()):
+                    if devices.is_mine(index):
+                        _publish(folder, curves[index], final=step == steps)
                 if leading and not _animated():
                     left = bar.tasks[0].time_remaining
                     note(
@@ -82,11 +80,7 @@ class Monitor:
                         + (f", {left:.0f} s left" if left else "")
                     )
 
-        with contextlib.ExitStack() as stack:
-            for feed in feeds.values():
-                stack.callback(feed.writer.close)
-            if not bar.disable:
-                stack.enter_context(bar)
+        with contextlib.nullcontext() if bar.disable else bar:
             yield show
 
 
@@ -94,20 +88,13 @@ def _animated() -> bool:
     return stderr.is_terminal or stderr.is_jupyter
 
 
-class _Feed:
-    """One seed's progress file and TensorBoard events."""
-
-    def __init__(self, folder: epath.Path, first: int) -> None:
-        self.folder, self.logged = folder, first
-        # A resumed run replays the steps after its checkpoint; TensorBoard drops the old ones.
-        self.writer = SummaryWriter(
-            str(folder), purge_step=first + 1, flush_secs=int(PUBLISH_SECONDS)
-        )
-
-    def publish(self, curve: list[tuple[int, float]], final: bool) -> None:
-        step, loss = curve[-1]
-        write_json(self.folder / "progress.json", {"step": step, "loss": loss, "time": time.time()})
-        for at, mean in curve if final else curve[:-1]:  # the last stretch is still filling
-            if at > self.logged:
-                self.writer.add_scalar("loss", mean, at)
-                self.logged = at
+def _publish(folder: epath.Path, curve: list[tuple[int, float]], final: bool) -> None:
+    """Write a seed's progress, and its TensorBoard events whole, so that a resume repeats none."""
+    now, (step, loss) = time.time(), curve[-1]
+    write_json(folder / "progress.json", {"step": step, "loss": loss, "time": now})
+    events = [Event(wall_time=now, file_version="brain.Event:2")]
+    for at, mean in curve if final else curve[:-1]:  # the last stretch is still filling
+        events.append(Event(wall_time=now, step=at, summary=scalar("loss", mean)))
+    with contextlib.closing(RecordWriter(str(folder / "events.out.tfevents.0"))) as writer:
+        for event in events:
+            writer.write(event.SerializeToString())

@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from statelab.launch import config as settings_of
@@ -41,6 +42,7 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
     seeds = None if request.seeds is None else settings_of.parse_seeds(request.seeds)
     study = study or find_study(request.study)
     preset = flatten(study.config(request.preset))
+    study.config("paper")  # the report needs it, so a study without one should fail now
     settings, axes = _resolve(request, preset)
     jobs = [
         job
@@ -53,7 +55,8 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
             require_known("arm", arm, dict.fromkeys(job.cell.arm for job in jobs))
         jobs = [job for job in jobs if job.cell.arm in arms]
     changed = {key: value for key, value in settings.items() if value != preset[key]}
-    name = folder_name(f"{study.name}-{request.preset}", changed | dict.fromkeys(axes, "sweep"))
+    changed |= dict.fromkeys(axes, "sweep") | ({"seeds": request.seeds} if seeds else {})
+    name = folder_name(f"{study.name}-{request.preset}", changed)
     return Plan(study, settings, jobs, request.workdir or f"runs/{name}")
 
 
@@ -86,6 +89,8 @@ def _from_file(file: str, preset: Settings) -> tuple[Settings, dict[str, list[An
         key: settings_of.typed(key, value, preset) for key, value in flatten(config).items()
     }
     axes = getattr(module, "SWEEP", {})
+    if not isinstance(axes, dict) or any(np.isscalar(values) for values in axes.values()):
+        raise InputError(f"SWEEP in {file} must map each key to a list of values")
     return settings, {key: [settings_of.typed(key, v, preset) for v in axes[key]] for key in axes}
 
 
@@ -97,14 +102,45 @@ def _jobs(
         cells = study.cells(config)
     except ValueError as error:
         raise InputError(str(error)) from error
+    if not cells:
+        raise InputError(f"study {study.name!r} has no cells")
     jobs: list[Job] = []
     for cell in cells:
         if cell.recipe:
             cell.recipe.validate()
         chosen = seeds or settings_of.parse_seeds(",".join(map(str, cell.seeds)))
         steps = cell.recipe.steps if cell.recipe else 0
-        entry = Entry(cell.arm, flatten(cell.conditions), point, list(chosen), steps)
+        entry = Entry(
+            cell.arm, flatten(cell.conditions), point, list(chosen), steps, _definition(cell)
+        )
         if any(job.entry.name == entry.name for job in jobs):
             raise InputError(f"study {study.name!r} has two cells named {entry.name!r}")
         jobs.append(Job(entry, cell, config))
     return jobs
+
+
+def _definition(cell: Cell) -> Settings:
+    """The plain values that define a cell, so that a workdir notices edits to a study's code."""
+
+    def walk(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if dataclasses.is_dataclass(value):
+            # A library may gain fields between versions, so those at their defaults are left out.
+            library = type(value).__module__.split(".")[0] in (
+                "flax",
+                "ncr",
+                "ssm_hybrid",
+                "statelab",
+            )
+            yield path, type(value).__name__
+            for field in dataclasses.fields(value):
+                inner = getattr(value, field.name)
+                if field.name != "parent" and not (library and repr(inner) == repr(field.default)):
+                    yield from walk(f"{path}.{field.name}", inner)
+        elif isinstance(value, tuple | list):
+            for index, item in enumerate(value):
+                yield from walk(f"{path}.{index}", item)
+        elif isinstance(value, int | float | str):
+            yield path, value
+
+    parts = ("model", "task", "recipe", "curriculum")
+    return {path: value for part in parts for path, value in walk(part, getattr(cell, part))}

@@ -61,7 +61,7 @@ def _departures(study: Study, workdirs: Sequence[Workdir]) -> list[str]:
     return [
         f"{key}: {', '.join(map(str, values))} (paper: {paper.get(key)})"
         for key, values in used.items()
-        if values != [paper.get(key)]
+        if any(v not in [paper.get(key), *study.also_published.get(key, ())] for v in values)
     ] + [
         f"{arm}: {len(ran)} seeds (paper: {registered.get(arm, 0)})"
         for arm, ran in seeds.items()

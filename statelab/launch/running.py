@@ -16,7 +16,7 @@ from statelab.launch.analysis.report import Report
 from statelab.launch.compiled import CompiledCell
 from statelab.launch.devices import Cluster
 from statelab.launch.errors import InputError
-from statelab.launch.files import write_file, write_json
+from statelab.launch.files import read_json, write_file, write_json
 from statelab.launch.loading import STUDY_COPY, open_seed
 from statelab.launch.lock import exclusive
 from statelab.launch.monitor import Monitor
@@ -26,7 +26,7 @@ from statelab.launch.request import Request
 from statelab.launch.store import Manifest, Workdir
 from statelab.launch.study import Study
 from statelab.launch.terminal import note
-from statelab.launch.train import train
+from statelab.launch.train import SUMMARY, train
 
 
 def run(
@@ -96,7 +96,11 @@ def _claim(plan: Plan, request: Request, workdir: Workdir, held: contextlib.Exit
     held.enter_context(exclusive(workdir.path))
     workdir.save(workdir.merged(wanted))
     if file:
-        write_file(workdir.path / "cells" / STUDY_COPY, Path(file).read_bytes())
+        copy, code = workdir.path / "cells" / STUDY_COPY, Path(file).read_bytes()
+        if not copy.exists() or not workdir.started():
+            write_file(copy, code)
+        elif copy.read_bytes() != code:
+            note(f"{file} differs from {copy}, which began this workdir; finished seeds are kept.")
     return [[seed for seed in e.seeds if not workdir.finished(e, seed)] for e in entries]
 
 
@@ -111,9 +115,8 @@ def _complete(
     folders = {seed: workdir.folder(job.entry, seed) for seed in seeds}
     monitor.label = job.entry.name
     # All of a cell trains before any of it is measured, so a resumed run forms the same groups.
-    summaries = {}
     if job.cell.recipe:
-        summaries = train(CompiledCell(job.cell, len(seeds), group, monitor), folders)
+        train(CompiledCell(job.cell, len(seeds), group, monitor), folders)
 
     def measure_mine() -> None:
         for index, (seed, folder) in enumerate(folders.items()):
@@ -124,7 +127,7 @@ def _complete(
                 if (prediction := study.predict(trained)) is not None:
                     seals.seal(folder / "seal.json", prediction, trained.fingerprint)
                 rows = [{**row, "value": float(row["value"])} for row in study.measure(trained)]
-            summary = summaries.get(seed, {"rows": [], "loss": []})
+            summary = read_json(folder / SUMMARY) if job.cell.recipe else {"rows": [], "loss": []}
             result = {"rows": summary["rows"] + rows, "loss": summary["loss"]}
             write_json(folder / "result.json", result | {"sealed": prediction is not None})
 

@@ -40,6 +40,7 @@ class Entry:
     point: dict[str, Any]  # the values of the swept keys
     seeds: list[int]
     steps: int
+    definition: dict[str, Any]  # the fields of its model, task and recipe
 
     @property
     def name(self) -> str:
@@ -78,8 +79,8 @@ class Workdir:
             fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
         else:
             self.path = self.path.resolve()  # Orbax takes only absolute paths
-        if "\\" in self.path.as_posix():
-            raise InputError(f"{self.path} holds a backslash, which Orbax would read as a slash")
+        if unsafe := set(self.path.as_posix()) & set("\\[*?"):
+            raise InputError(f"{self.path} holds {min(unsafe)}, which Orbax misreads in a path")
 
     def manifest(self) -> Manifest:
         file = self.path / "config.json"
@@ -93,35 +94,49 @@ class Workdir:
         return Manifest(cells=[Entry(**cell) for cell in saved.pop("cells")], **saved)
 
     def merged(self, wanted: Manifest) -> Manifest:
-        """The saved manifest with the wanted cells and seeds added. It writes nothing."""
+        """The saved manifest with the wanted cells and seeds. It writes nothing."""
         if not (self.path / "config.json").exists():
             if taken := [name for name in OUTPUTS if (self.path / name).exists()]:
                 raise InputError(f"{self.path} is not a workdir, and already holds {taken[0]}")
             return wanted
         saved = self.manifest()
-        if not any(self.path.glob("cells/*/seed-*")):
+        if not self.started():
             return wanted  # an earlier run was refused or stopped before it had done anything
-        there, here = ({"study": m.study} | m.config for m in (saved, wanted))
-        for key in there | here:
+        swept = {key: "swept" for m in (saved, wanted) for key in m.cells[0].point}
+        self._require_same(*(swept | {"study": m.study} | m.config for m in (saved, wanted)))
+        # What an earlier command left unfinished is withdrawn, unless this one asks for it again.
+        cells = {
+            entry.name: dataclasses.replace(
+                entry, seeds=[s for s in entry.seeds if self.finished(entry, s)]
+            )
+            for entry in saved.cells
+        }
+        for entry in wanted.cells:
+            known = cells.get(entry.name, entry)
+            self._require_same(known.definition, entry.definition)
+            cells[entry.name] = dataclasses.replace(
+                known, seeds=sorted({*known.seeds, *entry.seeds})
+            )
+        kept = [entry for entry in cells.values() if entry.seeds]
+        return dataclasses.replace(saved, cells=kept, study_file=wanted.study_file)
+
+    def _require_same(self, there: Mapping[str, Any], here: Mapping[str, Any]) -> None:
+        for key in {**there, **here}:
             if there.get(key, ...) != here.get(key, ...):
-                was, now = (json.dumps(c[key]) if key in c else "swept" for c in (there, here))
+                was, now = (json.dumps(c[key]) if key in c else "unset" for c in (there, here))
                 raise InputError(
                     f"{self.path} holds another config ({key} is {was} there, {now} here); "
                     "choose another --workdir"
                 )
-        cells = {entry.name: entry for entry in saved.cells}
-        for entry in wanted.cells:
-            known = cells.get(entry.name, entry)
-            cells[entry.name] = dataclasses.replace(
-                known, seeds=sorted({*known.seeds, *entry.seeds})
-            )
-        return dataclasses.replace(saved, cells=list(cells.values()), study_file=wanted.study_file)
 
     def save(self, manifest: Manifest) -> None:
         write_json(self.path / "config.json", dataclasses.asdict(manifest))
 
     def folder(self, entry: Entry, seed: int) -> epath.Path:
         return self.path / "cells" / folder_name(entry.arm, entry.columns) / f"seed-{seed}"
+
+    def started(self) -> bool:
+        return any(self.path.glob("cells/*/seed-*"))
 
     def finished(self, entry: Entry, seed: int) -> bool:
         return (self.folder(entry, seed) / "result.json").exists()

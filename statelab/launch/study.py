@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +74,8 @@ class Study(abc.ABC):
     name: str
     title: str = ""
     claims: Sequence[Claim] = ()
+    # Values that the paper also ran, beside those of the `paper` preset.
+    also_published: Mapping[str, Sequence[Any]] = types.MappingProxyType({})
 
     @abc.abstractmethod
     def config(self, preset: str) -> ConfigDict:

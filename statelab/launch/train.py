@@ -14,25 +14,30 @@ from etils import epath
 from statelab.launch import checkpoints, devices
 from statelab.launch.compiled import CompiledCell
 from statelab.launch.errors import Preempted
+from statelab.launch.files import write_json
 from statelab.launch.monitor import loss_curve
+from statelab.launch.signals import on_stop_signal
 from statelab.launch.step import State, state_shapes
 
 CALL_SECONDS = 1.0  # the aim for one compiled call, and so the delay in answering a signal
 SAVE_SECONDS = 60.0
+SUMMARY = "training.json"
 
 
-def train(cell: CompiledCell, folders: Mapping[int, epath.Path]) -> dict[int, dict[str, Any]]:
-    """Take each seed to the last step. Returns what training itself measured of each."""
+def train(cell: CompiledCell, folders: Mapping[int, epath.Path]) -> None:
+    """Take each seed to the last step, and leave a checkpoint and a SUMMARY in its folder."""
     seeds = list(folders)
-    summaries: dict[int, dict[str, Any]] = {}
     with _stop_requests() as stopping:
         for first in range(0, len(seeds), cell.size):
             group = {seed: folders[seed] for seed in seeds[first : first + cell.size]}
             states = _train_group(cell, group, stopping)
             states, losses = devices.to_host((states, cell.validate(states)))
-            for index, seed in enumerate(group):
-                summaries[seed] = _summary(_lane(states, index), losses[index], cell.steps)
-    return summaries
+            for index, folder in enumerate(group.values()):
+                # The first summary stands: a group of another size would round differently.
+                if devices.is_mine(index) and not (folder / SUMMARY).exists():
+                    write_json(
+                        folder / SUMMARY, _summary(_lane(states, index), losses[index], cell.steps)
+                    )
 
 
 def _train_group(
@@ -106,15 +111,12 @@ def _stop_requests() -> Iterator[threading.Event]:
     """Turn SIGTERM and a first Ctrl-C into a request to save and stop."""
     stopping = threading.Event()
 
-    def request(number: int, frame: Any) -> None:
+    def request(number: int) -> None:
         if number == signal.SIGINT and stopping.is_set():
             raise KeyboardInterrupt
         stopping.set()
 
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                stack.callback(signal.signal, number, signal.signal(number, request))
+    with on_stop_signal(request):
         yield stopping
     if any(devices.from_each_process(stopping.is_set())):
         raise Preempted

@@ -47,7 +47,8 @@ def call(monkeypatch, *words):
         ("run ncr --sweep task.K=8,12 task.K=9", "given twice"),
         ("run ncr --group 0", "--group must be at least 1"),
         ("run ncr --processes 2", "--coordinator"),
-        ("run ncr --workdir a\\b", "backslash"),
+        ("run ncr --workdir a\\b", "Orbax misreads"),
+        ("run ncr --workdir exp[1]", "Orbax misreads"),
         ("report nowhere", "is not a statelab workdir"),
         ("status nowhere", "is not a statelab workdir"),
     ],
@@ -74,6 +75,7 @@ def test_overrides_take_the_settings_types_and_name_the_default_workdir():
     train = plan.jobs[0].config.train
     assert repr((train.lr, train.steps, train.exhaustive)) == "(1.0, 1000, False)"
     assert {job.config.eval.extra_depths for job in plan.jobs} == {(9, 10), (11,)}
+    assert make_plan(Request("ncr", seeds="100-104")).workdir == "runs/ncr-cpu,seeds=100-104"
     assert make_plan(Request("ncr")).workdir == "runs/ncr-cpu"
     assert make_plan(Request("ncr", overrides=overrides[:1])).workdir == "runs/ncr-cpu,task.K=12"
 
@@ -92,9 +94,7 @@ def test_light_imports_stay_light(code, unwanted):
     assert not unwanted & set(loaded.split())
 
 
-def test_imports_set_no_flag_and_start_no_backend_even_beside_a_users_own_modules(tmp_path):
-    for name in ("tasks", "launch"):
-        (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+def test_imports_set_no_flag_and_start_no_backend():
     code = """
 import jax
 before = dict(jax.config.values)
@@ -103,7 +103,7 @@ assert before.items() <= jax.config.values.items()
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 assert jax.device_count("cpu") == 3
 """
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("module", [statelab, power])

@@ -6,11 +6,13 @@ import shutil
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 from etils import epath
 
 import statelab
 from statelab.launch import checkpoints, lock, train
+from statelab.launch.analysis.claims import judge
 from statelab.launch.errors import InputError, Preempted
 from tests.launch import toy_study
 from tests.launch.helpers import TOY, parameters, run_toy, saved_steps, snapshot
@@ -202,3 +204,70 @@ def test_a_study_may_train_nothing(tmp_path):
 
     assert statelab.run(Count(), workdir=tmp_path).verdicts[0]["detail"] == "median error 0.0100"
     assert json.loads((tmp_path / "verdict.json").read_text())["verdicts"][0]["verdict"] == "PASS"
+
+
+def test_untrained_arms_are_judged_apart_on_swept_model_keys(tmp_path):
+    class Width(toy_study.Toy):
+        claims = (statelab.Claim("Learns", toy_study.learns),)
+
+        def cells(self, config):
+            return [statelab.Cell("plain", conditions={"n": config.task.n})]
+
+        def measure(self, trained):
+            yield {"metric": "error", "value": 1 / trained.config.model.width}
+
+    report = statelab.run(
+        Width(), workdir=tmp_path, sweep={"model.width": [1, 8], "task.n": [2, 3]}
+    )
+    assert [v["verdict"] for v in report.verdicts] == ["FAIL", "PASS"] * 2
+    assert not report.selection
+
+
+def test_an_unfinished_sweep_picks_nothing_and_can_be_withdrawn(tmp_path, monkeypatch):
+    run_toy(tmp_path, sweep={"train.lr": [1e-5]})
+    with monkeypatch.context() as patch, pytest.raises(Preempted):
+        interrupt_after(patch, 1)
+        run_toy(tmp_path, sweep={"train.lr": [1e-5, 0.02]})
+    report = statelab.report(tmp_path)
+    assert (report.verdicts[0]["verdict"], report.selection, report.pending) == (
+        "incomplete",
+        [],
+        3,
+    )
+    assert run_toy(tmp_path, sweep={"train.lr": [1e-5]}).verdicts[0]["verdict"] == "FAIL"
+
+
+def test_unfinished_seeds_count_for_every_value_of_a_row_level_condition():
+    rows = [{"seed": 0, "metric": "error", "value": 0, "T": T} for T in (8, 64)]
+    rows = pd.DataFrame([*rows, {"seed": 1, "metric": "pending"}]).assign(arm="a")
+    for scope, count in [({"only": {"T": 64}}, 1), ({"per": ["T"]}, 2)]:
+        verdicts = judge(statelab.Claim("Learns", toy_study.learns, **scope), rows)
+        assert [v["verdict"] for v in verdicts] == ["incomplete"] * count
+
+
+def test_a_read_error_is_not_taken_for_damage(half_done, monkeypatch):
+    def failing(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    before = saved_steps(half_done)
+    monkeypatch.setattr(checkpoints.ocp, "load", failing)
+    with pytest.raises(OSError, match="cannot read checkpoint"):
+        run_toy(half_done)
+    assert saved_steps(half_done) == before
+
+
+def test_an_edited_study_does_not_get_the_old_results(tmp_path):
+    file = shutil.copy(TOY, tmp_path / "mine.py")
+    statelab.run(file, workdir=tmp_path / "run", arms="narrow")
+    file.write_text(file.read_text().replace("(config.name, 1)", "(config.name, 30)"))
+    with pytest.raises(InputError, match=r"model\.width is 8 there, 240 here"):
+        statelab.run(file, workdir=tmp_path / "run")
+    with pytest.raises(InputError, match="another shape"):
+        statelab.load(tmp_path / "run", "narrow")
+
+
+def test_a_stop_between_measurements_changes_nothing(clean, tmp_path):
+    shutil.copytree(clean, tmp_path / "copy")
+    next(tmp_path.glob("copy/cells/*/seed-2/result.json")).unlink()
+    run_toy(tmp_path / "copy")
+    assert (tmp_path / "copy/results.csv").read_text() == (clean / "results.csv").read_text()

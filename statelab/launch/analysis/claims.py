@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from statelab.launch.errors import InputError
+
 
 class Verdict(NamedTuple):
     label: str
@@ -26,7 +28,8 @@ class Claim:
     rule: Callable[[pd.DataFrame], Verdict]
     threshold: str = ""
     source: str = ""
-    per: Sequence[str] = ()  # conditions that are judged apart
+    per: Sequence[str] = ()  # conditions that are judged apart, as the cells' own always are
+    across: Sequence[str] = ()  # cells' conditions that the rule needs to see together
     only: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those where it applies
     # The published verdict and figure, by the values of `per`.
     published: Mapping[tuple, str] = dataclasses.field(default_factory=dict)
@@ -42,8 +45,17 @@ class Claim:
 
 def judge(claim: Claim, rows: pd.DataFrame, apart: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     """The claim's verdict for each value of its conditions, and of the `apart` columns."""
-    for conditions, part in split(select(rows, **claim.only), [*claim.per, *apart]):
-        label, detail = claim.verdict(part)
+    columns = [
+        c for c in dict.fromkeys([*claim.per, *apart]) if c not in (*claim.across, *claim.only)
+    ]
+    for conditions, part in split(select(rows, **claim.only), columns):
+        if any(conditions[name] is None for name in claim.per):
+            continue
+        # An unfinished seed has no value yet for a condition such as h, so it counts for all.
+        pending = select(rows, metric="pending")
+        for name, value in {**claim.only, **conditions}.items():
+            pending = pending[pending[name].isna() | pending[name].isin([value])]
+        label, detail = claim.verdict(rows.loc[part.index.union(pending.index)])
         yield {
             "claim": claim.name,
             "conditions": conditions,
@@ -56,10 +68,12 @@ def judge(claim: Claim, rows: pd.DataFrame, apart: Sequence[str] = ()) -> Iterat
 
 
 def split(rows: pd.DataFrame, columns: Sequence[str]) -> Iterator[tuple[dict, pd.DataFrame]]:
+    if rows.empty:
+        return
     if columns:
         for values, part in rows.groupby(list(columns), dropna=False):
             yield dict(zip(columns, (None if pd.isna(v) else v for v in values), strict=True)), part
-    elif len(rows):
+    else:
         yield {}, rows
 
 
@@ -81,7 +95,7 @@ def by_seed(
     if missing := sorted(set(of_arm["seed"]) - set(found.index)):
         raise Incomplete(f"{arm} lacks {what} for seeds {', '.join(map(str, missing))}")
     if not found.index.is_unique:
-        raise ValueError(f"{arm} has several rows of {what} for one seed; name more conditions")
+        raise InputError(f"{arm} has several rows of {what} for one seed; name more conditions")
     return found[column].sort_index()
 
 

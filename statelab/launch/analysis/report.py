@@ -30,6 +30,7 @@ class Report:
     selection: list[str] = dataclasses.field(repr=False)  # how swept hyperparameters were picked
     diverged: list[str] = dataclasses.field(repr=False)
     departures: list[str] = dataclasses.field(repr=False)  # from the published protocol
+    pending: int  # seeds that have not finished
 
     def print(self) -> None:
         if self.verdicts:
@@ -39,6 +40,8 @@ class Report:
             )
         lines = [f"Picked {choice}" for choice in self.selection]
         lines += [f"Diverged, and kept in the medians: {name}" for name in self.diverged]
+        if self.pending:
+            lines.append(f"Unfinished seeds: {self.pending}")
         if self.departures:
             lines.append("This is not the published protocol; the report lists the departures.")
         stdout.print("\n".join([*lines, f"Report: {self.path}"]), soft_wrap=True)
@@ -52,22 +55,24 @@ def build_report(
     departures: list[str],
     folder: epath.Path,
 ) -> Report:
+    rows = results.rows[results.rows["metric"] != "pending"]
+    write_file(folder / "results.csv", _csv(rows).encode())
     best, selection = pick_best(results)
-    verdicts = [verdict for claim in claims for verdict in judge(claim, best.rows, best.varied)]
+    apart = [*best.conditions, *best.varied]
+    verdicts = [verdict for claim in claims for verdict in judge(claim, best.rows, apart)]
     cell = [*results.conditions, *results.varied]
     diverged = [
         f"seed {row['seed']} of {describe(row['arm'], {name: row[name] for name in cell})}"
         for row in select(results.rows, metric="diverged", value=1).to_dict("records")
     ]
-    rows = results.rows[results.rows["metric"] != "pending"]
-    findings = {
+    findings: dict[str, Any] = {
         "verdicts": json.loads(to_json(verdicts)),
         "selection": selection,
         "diverged": diverged,
         "departures": departures,
+        "pending": len(results.rows) - len(rows),
     }
     write_json(folder / "verdict.json", findings)
-    write_file(folder / "results.csv", _csv(rows).encode())
 
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         images = list(_images(best, draw, folder / "figures"))
@@ -76,7 +81,6 @@ def build_report(
         title=title,
         images=images,
         heading=_heading,
-        pending=len(results.rows) - len(rows),
         **findings,
     )
     write_file(folder / "report.html", page.encode())

@@ -94,9 +94,13 @@ def _table(records: list[dict], first: list[str]) -> pd.DataFrame:
 
 
 def pick_best(results: Results) -> tuple[Results, list[str]]:
-    """For each arm and condition, the hyperparameters with the lowest median validation loss."""
+    """For each arm and condition, the hyperparameters with the lowest median validation loss.
+
+    If some arm is not trained, there is nothing to pick on, and they are judged apart.
+    """
     tuned = [key for key in results.varied if key.startswith(HYPERPARAMETERS)]
-    if not tuned:
+    finished = results.rows[results.rows["metric"] != "pending"]
+    if not tuned or set(finished["arm"]) - set(select(finished, metric="validation_loss")["arm"]):
         return results, []
     fixed = ["arm", *results.conditions, *(key for key in results.varied if key not in tuned)]
     chosen, notes = [], []
@@ -104,7 +108,7 @@ def pick_best(results: Results) -> tuple[Results, list[str]]:
         scores = [(_validation_loss(rows), values) for values, rows in split(part, tuned)]
         loss, values = min(scores, key=lambda score: score[0])
         chosen.append(where | values)
-        if len(scores) > 1:
+        if len(scores) > 1 and loss > -np.inf:
             arm = where.pop("arm")
             notes.append(
                 f"{describe(arm, where)}: {describe('', values)[1:]}, the best of {len(scores)} "
@@ -116,5 +120,6 @@ def pick_best(results: Results) -> tuple[Results, list[str]]:
 
 
 def _validation_loss(rows: pd.DataFrame) -> float:
-    losses = select(rows, metric="validation_loss").set_index("seed")["value"]
-    return median(losses.reindex(rows["seed"].unique()), dead=np.inf)
+    if len(select(rows, metric="pending")):
+        return -np.inf  # an unfinished candidate is kept, which leaves the claims incomplete
+    return median(select(rows, metric="validation_loss")["value"], dead=np.inf)

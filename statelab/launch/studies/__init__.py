@@ -29,7 +29,7 @@ def find_study(name: str) -> "Study":
         require_known("study", name, _SUMMARIES)
         return importlib.import_module(f"{__name__}.{name.replace('-', '_')}").STUDY
     module = import_file(name)
-    if not hasattr(module, "STUDY"):
+    if isinstance(getattr(module, "STUDY", type), type):
         raise InputError(f"{name} must define STUDY, an instance of a statelab.Study")
     return module.STUDY
 

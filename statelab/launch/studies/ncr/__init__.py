@@ -1,5 +1,6 @@
 """Study `ncr`: train at depths 1 to 3, seal a prediction, then read far deeper."""
 
+import types
 from collections.abc import Iterable
 
 from ml_collections import ConfigDict
@@ -20,6 +21,7 @@ class NCRStudy(Study):
     name = "ncr"
     title = "NCR: exact composition in O(log h)"
     claims = claims.CLAIMS
+    also_published = types.MappingProxyType({"task.K": [12]})
 
     def config(self, preset: str) -> ConfigDict:
         config = ConfigDict(

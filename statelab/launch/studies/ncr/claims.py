@@ -187,6 +187,7 @@ CLAIMS: Sequence[Claim] = (
         axis_a_across_k,
         "WIN when Axis A is a WIN at both K=8 and K=12",
         SOURCE,
+        across=["K"],
         published={(): "WIN-PARTIAL"},
     ),
     Claim(

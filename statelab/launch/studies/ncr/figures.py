@@ -12,6 +12,7 @@ from statelab.launch.analysis.plots import canvas, colours, log_axis
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.studies.ncr.claims import RECOVERED
 from statelab.launch.studies.ncr.depths import HOLDS, Grid
+from statelab.tasks.cycle import KCycle
 
 
 def draw(results: Results) -> Iterator[Figure]:
@@ -43,6 +44,8 @@ def _recovery(rows: pd.DataFrame, grid: Grid) -> Figure:
         axes.plot(curves, color=colour, lw=0.7, alpha=0.45)
         axes.plot(curves.median(axis=1), color=colour, lw=2.2, label=arm)
     axes.axhline(HOLDS, color="0.6", lw=0.8, ls=":")
+    chance = KCycle(grid.K, grid.K).chance[RECOVERED]
+    axes.axhline(chance, color="0.6", lw=0.8, ls="--", label="a random entity")
     axes.set(ylabel="share of reads with cosine above 0.9", ylim=(-0.03, 1.03))
     _depth_axis(axes, grid)
     drawing.legend(loc="outside right upper")
