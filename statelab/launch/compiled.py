@@ -19,6 +19,8 @@ from statelab.launch.step import Program, State, state_shapes
 from statelab.launch.study import Cell
 from statelab.tasks.base import Task
 
+CPU_SEEDS = 4  # more than this on one core outgrow its cache, and each runs slower
+
 
 class CompiledCell:
     """Every process must make the same calls in the same order."""
@@ -64,7 +66,8 @@ class CompiledCell:
         """As many seeds as fit, spread evenly over the groups."""
         width, available = self.program.mesh.shape["seed"], devices.memory_per_device()
         total = math.ceil(seeds / width)
-        most = min(total, most_per_device or total)
+        on_cpu = jax.default_backend() == "cpu"
+        most = min(total, most_per_device or (CPU_SEEDS if on_cpu else total))
         while True:
             per_device = math.ceil(total / math.ceil(total / most))
             needed = self.memory(per_device * width)

@@ -71,9 +71,8 @@ def prepare(seeds: int, cluster: Cluster | None) -> None:
 
 
 def cpu_devices(seeds: int, cores: int) -> int:
-    """The fewest devices that finish soonest, doubled where each seed can have two cores."""
-    busy = math.ceil(seeds / math.ceil(seeds / cores))
-    return 2 * busy if 2 * busy <= cores else busy
+    """The fewest devices that finish soonest. Spare cores do more as threads than as devices."""
+    return math.ceil(seeds / math.ceil(seeds / cores))
 
 
 def mesh_shape(seeds: int, batch: int, devices: int) -> tuple[int, int]:

@@ -141,7 +141,7 @@ def test_mesh_shapes(seeds, batch, count, shape):
 
 def test_cpu_device_counts():
     cases = [(5, 2), (1, 2), (5, 4), (5, 16), (64, 16), (3, 1)]
-    assert [devices.cpu_devices(*case) for case in cases] == [2, 2, 3, 10, 16, 1]
+    assert [devices.cpu_devices(*case) for case in cases] == [2, 1, 3, 5, 16, 1]
 
 
 def every_arm():

@@ -42,7 +42,7 @@ def axis_b(rows: pd.DataFrame) -> Verdict:
         in_h = min(stats.linregress(times.index, looped[read]).rvalue ** 2 for read in looped)
         detail += (
             f", {ratios[deepest]:,.0f}× the fastest at h={deepest:,}; "
-            f"R² {in_log:.3f} against log h for ncr, {in_h:.4f} or more against h for the rest"
+            f"R² {in_log:.3f} in log h for ncr, at worst {in_h:.3f} in h for the rest"
         )
     label = "WIN" if ratio >= 10 else "TIE" if ratio > 1 else "LOSE"
     return Verdict(label, f"{detail}; Axis A on these seeds: {accuracy}")
