@@ -170,14 +170,12 @@ def _by_column(
 def _loop(
     product: Callable[[_Columns], _Columns], start: _Columns, taken: Array, needed: Array | None
 ) -> _Columns:
-    def step(place: Array, columns: _Columns) -> _Columns:
+    def step(place: Array, old: _Columns) -> _Columns:
+        new = product(old) if needed is None else lax.cond(needed[place], product, lambda x: x, old)
         take = lax.dynamic_index_in_dim(taken, place, axis=-2)
-        return jax.tree.map(functools.partial(jnp.where, take), product(columns), columns)
+        return jax.tree.map(functools.partial(jnp.where, take), new, old)
 
-    def step_if_needed(place: Array, columns: _Columns) -> _Columns:
-        return lax.cond(jnp.asarray(needed)[place], step, lambda _, same: same, place, columns)
-
-    return lax.fori_loop(0, taken.shape[-2], step if needed is None else step_if_needed, start)
+    return lax.fori_loop(0, taken.shape[-2], step, start)
 
 
 def _finish(end: _Columns) -> tuple[Array, Array]:

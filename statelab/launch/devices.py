@@ -34,7 +34,8 @@ class Cluster:
     def join(self) -> None:
         named = None not in dataclasses.astuple(self)
         host = (self.coordinator or "").rpartition(":")[0].strip("[]")
-        jax.config.update("jax_enable_preemption_service", False)  # the trainer handles SIGTERM
+        if "jax_enable_preemption_service" in jax.config.values:  # not in JAX 0.7
+            jax.config.update("jax_enable_preemption_service", False)  # the trainer handles SIGTERM
         try:
             jax.distributed.initialize(
                 self.coordinator,

@@ -84,7 +84,9 @@ def test_two_processes_survive_sigterm_and_a_lost_peer(tmp_path, clean):
         wait_until(lambda reached=reached: saved_steps(tmp_path)[-1:] > reached, pair[0])
         pair[victim].kill()
         finish(pair[victim], -signal.SIGKILL)
-        assert "run the same command to resume" in finish(pair[1 - victim], None)
+        # When the coordinator is the one lost, JAX may end the survivor first, in its own words.
+        message = finish(pair[1 - victim], None)
+        assert "run the same command to resume" in message or "Terminating process" in message
 
     for process in start_pair(tmp_path, *RUN, devices=2):
         finish(process)

@@ -3,6 +3,7 @@ import functools
 import json
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import optax
