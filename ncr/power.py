@@ -212,7 +212,8 @@ def _column_product(precision: lax.PrecisionLike, columns: _Columns) -> _Columns
 def _rescale(columns: Array, exponent: Array | float) -> _Columns:
     peak = jnp.abs(lax.stop_gradient(columns)).max(axis=-2, keepdims=True)
     shift = jnp.where(peak != 0, jnp.minimum(_log2(peak), jnp.finfo(peak.dtype).maxexp - 2), 0)
-    return _Columns(_ldexp(columns, -shift), exponent + shift.astype(peak.dtype), peak != 0)
+    alive = jnp.any(columns != 0, axis=-2, keepdims=True)  # XLA's max may pass over a NaN
+    return _Columns(_ldexp(columns, -shift), exponent + shift.astype(peak.dtype), alive)
 
 
 # jnp.frexp and jnp.ldexp would cost more than the matrix product; these two use the float's bits.

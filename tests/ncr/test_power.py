@@ -126,6 +126,15 @@ def test_a_non_finite_operator_stays_visible(read, bad):
     assert not np.isfinite(log_gain).any()
 
 
+@pytest.mark.parametrize("h", [0, 1])
+def test_a_lone_nan_among_zeros_is_not_read_as_zero(h):
+    Z, q = np.tile(np.eye(16, dtype=np.float32), (2, 64, 1, 1))  # large enough for vector kernels
+    (Z if h else q)[:, 0, 0] = np.nan
+    direction, log_gain = power_read(Z, q, h)
+    assert np.isnan(direction[:, 0]).any(axis=-1).all()
+    assert np.isnan(log_gain[:, 0]).all()
+
+
 def test_traced_depth_under_grad_and_jvp():
     def log_gain(Z, h):
         return power_read(Z, jnp.ones((1, 1)), h)[1][0]
