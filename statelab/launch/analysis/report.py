@@ -55,7 +55,7 @@ def build_report(
     departures: list[str],
     folder: epath.Path,
 ) -> Report:
-    rows = results.rows[results.rows["metric"] != "pending"]
+    rows = results.finished
     write_file(folder / "results.csv", _csv(rows).encode())
     best, selection = pick_best(results)
     apart = [*best.conditions, *best.varied]
@@ -95,7 +95,7 @@ def _heading(verdict: dict[str, Any]) -> str:
 def _images(results: Results, draw: Draw, folder: epath.Path) -> Iterator[dict[str, str]]:
     """Each figure, for each combination of conditions that has a finished seed."""
     apart = [*results.conditions, *results.varied]
-    for where, rows in split(results.rows[results.rows["metric"] != "pending"], apart):
+    for where, rows in split(results.finished, apart):
         part = results.where(rows[["arm", "seed", *apart]].drop_duplicates())
         for name, caption, drawing in [*draw(part), *loss_figures(part)]:
             png = io.BytesIO()

@@ -33,6 +33,10 @@ class Results:
     conditions: list[str]  # of the cells, such as K
     varied: list[str]  # config keys that differ between cells, such as train.lr
 
+    @property
+    def finished(self) -> pd.DataFrame:
+        return self.rows[self.rows["metric"] != "pending"]
+
     def where(self, chosen: pd.DataFrame) -> "Results":
         """The part that matches some row of `chosen`."""
         rows, losses, sealed = (t.merge(chosen) for t in (self.rows, self.losses, self.predictions))
@@ -99,7 +103,7 @@ def pick_best(results: Results) -> tuple[Results, list[str]]:
     If some arm is not trained, there is nothing to pick on, and they are judged apart.
     """
     tuned = [key for key in results.varied if key.startswith(HYPERPARAMETERS)]
-    finished = results.rows[results.rows["metric"] != "pending"]
+    finished = results.finished
     if not tuned or set(finished["arm"]) - set(select(finished, metric="validation_loss")["arm"]):
         return results, []
     fixed = ["arm", *results.conditions, *(key for key in results.varied if key not in tuned)]
