@@ -58,6 +58,15 @@ def restore_step(folder: epath.Path, step: int, like: Any) -> Any:
     return _load(folder / "checkpoints" / str(step), like)
 
 
+def save_snapshot(folder: epath.Path, step: int, variables: Any) -> None:
+    """Parameters that later checkpoints do not displace."""
+    save(folder / f"snapshot-{step}", step, variables)
+
+
+def restore_snapshot(folder: epath.Path, step: int, like: Any) -> Any:
+    return restore_step(folder / f"snapshot-{step}", step, like)
+
+
 def _load(path: epath.Path, like: Any) -> Any:
     state = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), like)
     try:

@@ -30,7 +30,7 @@ class CompiledCell:
     ) -> None:
         if cell.model is None or cell.task is None or cell.recipe is None:
             raise InputError(f"arm {cell.arm!r} needs a model, a task and a recipe to be trained")
-        self.monitor, self.steps = monitor, cell.recipe.steps
+        self.monitor, self.steps, self.snapshots = monitor, cell.recipe.steps, cell.snapshots
         self.recipe, self.task = as_arrays(cell.recipe), as_arrays(cell.task)
         # The step at which each stage ends, and its task.
         self.stages = [(round(end * self.steps), as_arrays(task)) for end, task in cell.curriculum]

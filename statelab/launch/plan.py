@@ -110,6 +110,8 @@ def _jobs(
             cell.recipe.validate()
         chosen = seeds or settings_of.parse_seeds(",".join(map(str, cell.seeds)))
         steps = cell.recipe.steps if cell.recipe else 0
+        if not all(0 <= step <= steps for step in cell.snapshots):
+            raise InputError(f"the snapshots of {cell.arm!r} must lie between steps 0 and {steps}")
         entry = Entry(
             cell.arm, flatten(cell.conditions), point, list(chosen), steps, _definition(cell)
         )
@@ -142,5 +144,5 @@ def _definition(cell: Cell) -> Settings:
         elif isinstance(value, int | float | str):
             yield path, value
 
-    parts = ("model", "task", "recipe", "curriculum")
+    parts = ("model", "task", "recipe", "curriculum", "snapshots")
     return {path: value for part in parts for path, value in walk(part, getattr(cell, part))}

@@ -44,13 +44,51 @@ class Recipe:
         falling = (self.steps - step) / jnp.maximum(self.decay * self.steps, 1)
         return self.lr * jnp.minimum(1, jnp.minimum(rising, falling))
 
+    def b1(self, step: Array | int) -> Array | float:
+        """Adam's momentum."""
+        return 0.9
+
     def transformation(self, step: Array | int) -> optax.GradientTransformation:
-        rate = self.rate(step)
+        rate, b1, b2 = self.rate(step), self.b1(step), self.b2
         if self.optimizer == "muon":
             # Matrices get Muon, scaled so that Adam's rates carry over; the rest get Adam.
             update = optax.contrib.muon(
-                rate, weight_decay=self.weight_decay, adam_b2=self.b2, consistent_rms=0.2
+                rate, weight_decay=self.weight_decay, adam_b1=b1, adam_b2=b2, consistent_rms=0.2
             )
         else:
-            update = optax.adamw(rate, b2=self.b2, weight_decay=self.weight_decay)
+            update = optax.adamw(rate, b1, b2, weight_decay=self.weight_decay)
         return optax.chain(optax.clip_by_global_norm(self.clip), update)
+
+
+@struct.dataclass
+class Cosine(Recipe):
+    """After the warm-up, the rate follows half a cosine down to a tenth. `decay` is not used."""
+
+    def rate(self, step: Array | int) -> Array:
+        rising = (step + 1) / jnp.maximum(self.warmup, 1)
+        falling = _ease(1, 0.1, step - self.warmup, self.steps - self.warmup)
+        return self.lr * jnp.minimum(rising, falling)
+
+
+@struct.dataclass
+class OneCycle(Recipe):
+    """PyTorch's OneCycleLR, which peaks at the end of the warm-up. `decay` is not used."""
+
+    def rate(self, step: Array | int) -> Array:
+        return self.lr * self._cycle(step, 1 / 25, 1, 1 / 25e4)
+
+    def b1(self, step: Array | int) -> Array:
+        return self._cycle(step, 0.95, 0.85, 0.95)
+
+    def _cycle(self, step: Array | int, first: float, peak: float, last: float) -> Array:
+        top = self.warmup - 1
+        falling = _ease(peak, last, step - top, self.steps - 1 - top)
+        return jnp.where(step < top, _ease(first, peak, step, top), falling)
+
+
+SCHEDULES = {"linear": Recipe, "cosine": Cosine, "one_cycle": OneCycle}
+
+
+def _ease(first: float, last: float, done: Array | int, total: Array | int) -> Array:
+    share = jnp.clip(done / jnp.maximum(total, 1), 0, 1)
+    return last + (first - last) * jnp.cos(jnp.pi / 2 * share) ** 2

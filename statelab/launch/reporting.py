@@ -41,6 +41,7 @@ def write_report(study: Study, workdirs: Sequence[Workdir], target: epath.Path) 
         results,
         study.claims,
         study.figures,
+        study.compared,
         _departures(study, workdirs),
         target,
     )

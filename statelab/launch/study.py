@@ -12,8 +12,10 @@ from etils import epath
 from jax import Array
 from ml_collections import ConfigDict
 
+from statelab.launch import checkpoints
 from statelab.launch.analysis import seals
 from statelab.launch.analysis.claims import Claim
+from statelab.launch.errors import InputError
 from statelab.launch.keys import derive_key
 from statelab.launch.recipe import Recipe
 from statelab.tasks.base import Task
@@ -37,6 +39,7 @@ class Cell:
     conditions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Stages before `task`: the share of the steps at which each ends, and its task.
     curriculum: Sequence[tuple[float, Task]] = ()
+    snapshots: Sequence[int] = ()  # steps whose parameters are kept, for `Trained.at`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +61,13 @@ class Trained:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.apply(self.variables, *args, **kwargs)
 
+    def at(self, step: int) -> "Trained":
+        """The same seed as it was at one of the cell's `snapshots`."""
+        if step not in self.cell.snapshots:
+            raise InputError(f"step {step} is not among the snapshots {list(self.cell.snapshots)}")
+        variables = checkpoints.restore_snapshot(self.folder, step, self.variables)
+        return dataclasses.replace(self, variables=variables)
+
     def key(self, purpose: str, step: int = 0) -> Array:
         return derive_key(self.seed, purpose, step)
 
@@ -74,6 +84,7 @@ class Study(abc.ABC):
     name: str
     title: str = ""
     claims: Sequence[Claim] = ()
+    compared: Sequence[str] = ()  # cells' conditions that `figures` gets together, not one by one
     # Values that the paper also ran, beside those of the `paper` preset.
     also_published: Mapping[str, Sequence[Any]] = types.MappingProxyType({})
 

@@ -46,9 +46,10 @@ def _train_group(
     states, saved = _resume(cell, folders)
     step, count, next_save = min(saved.values()), 1, time.monotonic() + SAVE_SECONDS
     with cell.monitor.group(folders, step, cell.steps) as show:
+        _snapshot(cell, states, folders, step, saved)
         while step < cell.steps:
             end, task = next(stage for stage in cell.stages if stage[0] > step)
-            stop = min(step + count, end, cell.steps)
+            stop = min(step + count, end, cell.steps, *(s for s in cell.snapshots if s > step))
             states, seconds = cell.advance(states, task, step, stop)
             # The processes must agree on each decision, or their collectives would not pair up.
             now = [stopping.is_set(), time.monotonic() - next_save, seconds]
@@ -56,6 +57,7 @@ def _train_group(
             count = max(1, min(8 * count, int(CALL_SECONDS * (stop - step) / seconds)))
             step = stop
             show(step, devices.to_host(states._replace(variables=None, optimizer=None)))
+            _snapshot(cell, states, folders, step, saved)
             if stopped or overdue > 0 or step == cell.steps:
                 began = time.monotonic()
                 _save(devices.to_host(states), folders, saved)
@@ -92,6 +94,21 @@ def _save(states: State, folders: Mapping[int, epath.Path], saved: dict[int, int
         if step > saved[seed]:
             checkpoints.save(folder, step, _lane(states, index))
             saved[seed] = step
+
+
+def _snapshot(
+    cell: CompiledCell,
+    states: State,
+    folders: Mapping[int, epath.Path],
+    step: int,
+    saved: Mapping[int, int],
+) -> None:
+    """A snapshot is written before the checkpoint of its step, so a resumed run has it."""
+    if step in cell.snapshots:
+        states = devices.to_host(states)
+        for index, (seed, folder) in enumerate(folders.items()):
+            if saved[seed] < step or saved[seed] == 0:
+                checkpoints.save_snapshot(folder, step, _lane(states, index).variables)
 
 
 def _summary(state: State, validation_loss: float, steps: int) -> dict[str, Any]:

@@ -52,6 +52,7 @@ def build_report(
     results: Results,
     claims: Sequence[Claim],
     draw: Draw,
+    compared: Sequence[str],
     departures: list[str],
     folder: epath.Path,
 ) -> Report:
@@ -75,7 +76,7 @@ def build_report(
     write_json(folder / "verdict.json", findings)
 
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        images = list(_images(best, draw, folder / "figures"))
+        images = [*_images(best, draw, compared, folder), *_images(best, loss_figures, (), folder)]
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     page = templates.get_template("report.html.jinja").render(
         title=title,
@@ -92,15 +93,18 @@ def _heading(verdict: dict[str, Any]) -> str:
     return ", ".join([verdict["claim"], *conditions])
 
 
-def _images(results: Results, draw: Draw, folder: epath.Path) -> Iterator[dict[str, str]]:
-    """Each figure, for each combination of conditions that has a finished seed."""
-    apart = [*results.conditions, *results.varied]
+def _images(
+    results: Results, draw: Draw, compared: Sequence[str], folder: epath.Path
+) -> Iterator[dict[str, str]]:
+    """Each figure, for each combination of the other conditions that has a finished seed."""
+    cell = [*results.conditions, *results.varied]
+    apart = [name for name in cell if name not in compared]
     for where, rows in split(results.finished, apart):
-        part = results.where(rows[["arm", "seed", *apart]].drop_duplicates())
-        for name, caption, drawing in [*draw(part), *loss_figures(part)]:
+        part = results.where(rows[["arm", "seed", *cell]].drop_duplicates())
+        for name, caption, drawing in draw(part):
             png = io.BytesIO()
             drawing.savefig(png, format="png", dpi=120)
-            write_file(folder / f"{folder_name(name, where)}.png", png.getvalue())
+            write_file(folder / "figures" / f"{folder_name(name, where)}.png", png.getvalue())
             encoded = base64.b64encode(png.getvalue()).decode()
             yield {
                 "title": describe(name, where).replace(",", ", "),

@@ -1,0 +1,44 @@
+"""How alike two representations of the same samples are. Each is [samples, features]."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def mutual_knn(x: ArrayLike, y: ArrayLike, k: int = 10) -> float:
+    """The share of a sample's k nearest others, by cosine, that both agree on.
+
+    Chance is k / (samples − 1).
+    """
+    x, y = _paired(x, y)
+    if not 1 <= k < len(x):
+        raise ValueError(f"k must lie between 1 and {len(x) - 1}, the other samples; it is {k}")
+    if not (np.isfinite(x).all() and np.isfinite(y).all()):
+        return np.nan
+    return shared_share(neighbours(x, k), neighbours(y, k))
+
+
+def neighbours(x: np.ndarray, k: int) -> np.ndarray:
+    """The indices of each sample's k nearest others, in no order."""
+    x = x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-30)
+    similarity = x @ x.T
+    np.fill_diagonal(similarity, -np.inf)
+    return np.argpartition(similarity, -k, axis=1)[:, -k:]
+
+
+def shared_share(first: np.ndarray, second: np.ndarray) -> float:
+    """`mutual_knn` from two results of `neighbours`, which many comparisons can reuse."""
+    return float((first[:, :, None] == second[:, None]).any(axis=2).mean())
+
+
+def linear_cka(x: ArrayLike, y: ArrayLike) -> float:
+    """‖XᵀY‖² / (‖XᵀX‖ ‖YᵀY‖) with centred columns, or NaN if either is constant."""
+    x, y = (z - z.mean(axis=0) for z in _paired(x, y))
+    scale = np.linalg.norm(x.T @ x) * np.linalg.norm(y.T @ y)
+    return float(np.linalg.norm(x.T @ y) ** 2 / scale) if scale else np.nan
+
+
+def _paired(x: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+    if x.ndim != 2 or y.ndim != 2 or len(x) != len(y):
+        raise ValueError(f"both must be [samples, features] alike, not {x.shape} and {y.shape}")
+    return x, y

@@ -1,0 +1,61 @@
+"""Small layers that the mixers and the backbone share, initialised as PyTorch's are."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+CONVOLUTION_TAPS = 4
+
+
+def uniform(fan_in: int) -> nn.initializers.Initializer:
+    def initialise(key: Array, shape: tuple[int, ...], dtype: jnp.dtype = jnp.float32) -> Array:
+        return jax.random.uniform(key, shape, dtype, -1, 1) * fan_in**-0.5
+
+    return initialise  # type: ignore[return-value]
+
+
+def linear(x: Array, features: int, name: str, bias: bool = False) -> Array:
+    start = uniform(x.shape[-1])
+    return nn.Dense(features, bias, kernel_init=start, bias_init=start, name=name)(x)
+
+
+def projections(x: Array, *shapes: tuple[int, ...]) -> list[Array]:
+    """A linear map of `x` to each shape. One wide product runs and compiles faster than several."""
+    sizes = [math.prod(shape) for shape in shapes]
+    parts = jax.lax.split(linear(x, sum(sizes), "projections"), sizes, axis=x.ndim - 1)
+    return [part.reshape(*x.shape[:-1], *shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def gelu(x: Array) -> Array:
+    """The exact GELU. JAX's own goes through erfc, which XLA expands to a far longer kernel."""
+    return x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5))
+
+
+def unit(x: Array) -> Array:
+    return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-12)
+
+
+def empty_tail(batch: int, channels: int) -> Array:
+    return jnp.zeros((batch, CONVOLUTION_TAPS - 1, channels))
+
+
+class ShortConvolution(nn.Module):
+    """A causal depthwise convolution, then SiLU. Its state is the last inputs, or tail."""
+
+    bias: bool = True
+
+    @nn.compact
+    def __call__(self, x: Array, tail: Array | None) -> tuple[Array, Array]:
+        batch, length, channels = x.shape
+        start = uniform(CONVOLUTION_TAPS)
+        # With three axes, Muon does not take the taps for a matrix.
+        taps = self.param("kernel", start, (CONVOLUTION_TAPS, 1, channels))
+        x = jnp.concatenate([empty_tail(batch, channels) if tail is None else tail, x], axis=1)
+        # Shifted products fuse into one loop; XLA's grouped convolution is far slower on a CPU.
+        y = sum(tap * x[:, shift : shift + length] for shift, tap in enumerate(taps))
+        if self.bias:
+            y += self.param("bias", start, (channels,))
+        return nn.silu(y), x[:, length:]

@@ -1,0 +1,9 @@
+"""Sequence mixers: Flax modules that map (inputs, state) to (outputs, state)."""
+
+from ssm_hybrid.mixers.attention import Attention
+from ssm_hybrid.mixers.base import Mixer, State
+from ssm_hybrid.mixers.delta import Delta
+from ssm_hybrid.mixers.diagonal import Diagonal
+from ssm_hybrid.mixers.lstm import LSTM
+
+__all__ = ["LSTM", "Attention", "Delta", "Diagonal", "Mixer", "State"]

@@ -1,0 +1,45 @@
+"""Text from a user's files, or from Python's own standard library."""
+
+import sysconfig
+from pathlib import Path
+
+import charset_normalizer
+
+# Left out of the standard library: other people's packages, tests, and generated tables.
+_NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
+
+
+def documents(source: str = "") -> dict[str, str]:
+    """The texts, by name, of a file, of a folder's files, or by default of the standard library.
+
+    Hidden files and empty ones are passed over. Every line ends in a plain newline.
+    """
+    root = Path(source or sysconfig.get_path("stdlib")).expanduser()
+    if not root.exists():
+        raise ValueError(f"{source} does not exist")
+    if root.is_file():
+        files = {root.name: root}
+    elif source:
+        found = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
+        files = {p.as_posix(): root / p for p in found if not any(n[0] == "." for n in p.parts)}
+    else:
+        folders = (path for path in root.iterdir() if path.name not in _NOT_PROSE)
+        found = (p.relative_to(root) for f in folders for p in (f, *f.rglob("*.py")))
+        files = {p.as_posix(): root / p for p in found if _is_library_source(p)}
+    texts = {name: text for name in sorted(files) if (text := _read(files[name]))}
+    if not texts:
+        raise ValueError(f"{root} holds no text")
+    return texts
+
+
+def _is_library_source(path: Path) -> bool:
+    # The build's configuration differs between installations of one Python version.
+    built = path.parts[0].startswith(("_sysconfigdata", "config-"))
+    return path.suffix == ".py" and not built and _NOT_PROSE.isdisjoint(path.parts)
+
+
+def _read(file: Path) -> str:
+    match = charset_normalizer.from_bytes(file.read_bytes(), preemptive_behaviour=False).best()
+    if match is None or "\0" in str(match):
+        raise ValueError(f"{file} is not a text file")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")
