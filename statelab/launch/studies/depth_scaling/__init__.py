@@ -1,0 +1,99 @@
+"""Study `depth-scaling`: the paper's checks and blind test, then forecasts of our own curves."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from ncr.scaling.families import FAMILIES
+from ncr.scaling.forecast import TOLERANCE
+from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.studies import ncr
+from statelab.launch.studies.depth_scaling import blind, calibration, checks, claims, figures, own
+from statelab.launch.studies.ncr.depths import check_depths
+from statelab.launch.study import Cell, Row, Study, Trained
+
+FORECAST_SEEDS = range(5, 10)  # the windows were chosen with the curves of seeds 0 to 4 in view
+
+
+class DepthScalingStudy(Study):
+    name = "depth-scaling"
+    title = "Depth scaling: growth laws and sealed forecasts"
+    claims = claims.CLAIMS
+
+    def config(self, preset: str) -> ConfigDict:
+        config = ncr.STUDY.config(preset)
+        del config.eval["extra_depths"]
+        config.blind = {"networks": 15, "nodes": 3000, "trials": 30}
+        config.calibration = {"curves": 200}
+        config.forecast = {
+            "early": (1, 2, 3, 4, 5, 6, 7, 9, 11, 13, 15, 18, 21, 25, 29),
+            "near": (37, 45, 53, 61, 77, 93, 109, 125),
+            "far": (189, 253, 381, 509, 765, 1021),
+            "tolerance": TOLERANCE,
+        }
+        if preset == "smoke":
+            config.blind.update(networks=2, nodes=200, trials=3)
+            config.calibration.curves = len(FAMILIES)
+            config.forecast.update(early=(1, 2, 3, 5), near=(13, 21), far=(29, 37))
+        return config
+
+    def cells(self, config: ConfigDict) -> list[Cell]:
+        _check(config)
+        as_ncr = ConfigDict(config.to_dict() | {"eval": {**config.eval, "extra_depths": ()}})
+        trained = [
+            dataclasses.replace(cell, seeds=FORECAST_SEEDS, conditions={})
+            for cell in ncr.STUDY.cells(as_ncr)
+            if cell.arm in ("ncr", "fwm")
+        ]
+        untrained = (*checks.CHECKS, "calibration", *blind.SYSTEMS)
+        return [*(Cell(arm, seeds=[0]) for arm in untrained), *trained]
+
+    def predict(self, trained: Trained) -> Any:
+        if (arm := trained.cell.arm) in blind.SYSTEMS:
+            return blind.predict(arm, trained.config.blind, _generator(trained, "predict"))
+        return own.predict(trained) if trained.cell.model else None
+
+    def measure(self, trained: Trained) -> Iterable[Row]:
+        arm, config, rng = trained.cell.arm, trained.config, _generator(trained, "measure")
+        if trained.cell.model:
+            return own.measure(trained)
+        if arm in blind.SYSTEMS:
+            return blind.measure(arm, config.blind, rng, trained.sealed())
+        if arm == "calibration":
+            return calibration.calibrate(config.calibration.curves, rng)
+        return checks.CHECKS[arm](rng)
+
+    def figures(self, results: Results) -> Iterable[Figure]:
+        return figures.draw(results)
+
+
+def _generator(trained: Trained, purpose: str) -> np.random.Generator:
+    return np.random.default_rng(jax.random.key_data(trained.key(purpose)).tolist())
+
+
+def _check(config: ConfigDict) -> None:
+    forecast = config.forecast
+    for window in ("early", *own.WINDOWS):
+        check_depths(f"forecast.{window}", forecast[window])
+        if len(set(forecast[window])) < (least := 3 if window == "early" else 2):
+            raise ValueError(f"forecast.{window} needs at least {least} depths")
+    if min(*forecast.near, *forecast.far) <= max(forecast.early):
+        raise ValueError("forecast.near and forecast.far must lie beyond forecast.early")
+    if forecast.tolerance <= 0:
+        raise ValueError(f"forecast.tolerance must be above 0, not {forecast.tolerance}")
+    for key, least in {
+        "eval.episodes": own.BLOCKS,
+        "blind.networks": 2,
+        "blind.nodes": 100,
+        "blind.trials": 2,
+        "calibration.curves": len(FAMILIES),
+    }.items():
+        if config[key] < least:
+            raise ValueError(f"{key} must be at least {least}, not {config[key]}")
+
+
+STUDY = DepthScalingStudy()
