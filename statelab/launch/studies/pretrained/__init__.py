@@ -1,0 +1,98 @@
+"""Study `pretrained` (Experiment A): retrieval by each model, and alignment between them."""
+
+import importlib.util
+from collections.abc import Iterable
+
+from ml_collections import ConfigDict
+
+from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.errors import InputError
+from statelab.launch.studies.pretrained import claims, figures
+from statelab.launch.study import Cell, Row, Study, Trained
+from statelab.tasks.facts import NAMES, fits
+
+PAIRS = "alignment"  # the arm that compares the models; each of the others is a model
+PYTHIA = [f"EleutherAI/pythia-{size}" for size in ("70m", "160m", "410m", "1b", "1.4b", "2.8b")]
+MAMBA = [f"state-spaces/mamba-{size}-hf" for size in ("130m", "370m", "790m", "1.4b", "2.8b")]
+RWKV = [f"RWKV/rwkv-4-{size}-pile" for size in ("169m", "430m", "1b5", "3b")]
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+class PretrainedStudy(Study):
+    name = "pretrained"
+    title = "Retrieval and alignment in pretrained models"
+    claims = claims.CLAIMS
+
+    def config(self, preset: str) -> ConfigDict:
+        config = ConfigDict(
+            {
+                "models": ",".join(PYTHIA + MAMBA + RWKV),  # hub names or folders
+                "corpus": "",  # a file or a folder; by default, Python's standard library
+                "dtype": "bfloat16",
+                "retrieval": {
+                    "loads": (4, 8, 16, 32, 64),
+                    "depths": (0.1, 0.5, 0.9),
+                    "lengths": (896, 1900),
+                    "instances": 200,
+                },
+                "alignment": {"snippets": 1024, "tokens": 128, "layers": 16, "k": 10},
+            }
+        )
+        if preset != "paper":
+            config.update(models=",".join(PYTHIA[:2]), dtype="float32")
+            config.retrieval.update(loads=(4, 16, 32), lengths=(896,), instances=24)
+            config.alignment.snippets = 256
+        if preset == "smoke":
+            config.retrieval.update(loads=(2,), depths=(0.1, 0.9), lengths=(64,), instances=2)
+            config.alignment.update(snippets=16, tokens=8, k=3)
+        return config
+
+    def cells(self, config: ConfigDict) -> list[Cell]:
+        _check(config)
+        names = _model_names(config)
+        return [Cell(arm, seeds=[0]) for arm in [*names, *[PAIRS] * (len(names) > 1)]]
+
+    def measure(self, trained: Trained) -> Iterable[Row]:
+        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+            raise InputError("this study needs the extra: pip install 'statelab[pretrained]'")
+        from statelab.launch.studies.pretrained import instruments, models
+
+        names = _model_names(trained.config)
+        for name in names:  # a mistyped last name should not cost the work on the others
+            models.read_config(name)
+        if trained.cell.arm == PAIRS:
+            return instruments.alignment(names, trained.config)
+        return instruments.retrieval(trained.cell.arm, trained.config, trained.seed)
+
+    def figures(self, results: Results) -> Iterable[Figure]:
+        return figures.draw(results.rows)
+
+
+def _model_names(config: ConfigDict) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, config.models.split(",")))))
+
+
+def _check(config: ConfigDict) -> None:
+    retrieval, alignment = config.retrieval, config.alignment
+    if not _model_names(config):
+        raise ValueError("models must name at least one, as in models=EleutherAI/pythia-70m")
+    if config.dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {config.dtype!r}")
+    for key, values, kinds, least, most in [
+        ("retrieval.loads", retrieval.loads, [int], 1, len(NAMES)),
+        ("retrieval.lengths", retrieval.lengths, [int], 1, 10**6),
+        ("retrieval.depths", retrieval.depths, [int, float], 0, 1),
+        ("retrieval.instances", [retrieval.instances], [int], 1, 10**6),
+        ("alignment.snippets", [alignment.snippets], [int], 2, 8192),
+        ("alignment.tokens", [alignment.tokens], [int], 1, 10**6),
+        ("alignment.layers", [alignment.layers], [int], 2, 1000),
+        ("alignment.k", [alignment.k], [int], 1, alignment.snippets - 1),
+    ]:
+        if not values or not all(type(x) in kinds and least <= x <= most for x in values):
+            numbers = "numbers" if float in kinds else "whole numbers"
+            raise ValueError(f"{key} takes {numbers} from {least} to {most}, not {list(values)}")
+    if not fits(min(retrieval.loads), max(retrieval.lengths)):
+        raise ValueError("no load fits any length: 13 × load may be 85% of the length at most")
+
+
+STUDY = PretrainedStudy()
