@@ -38,6 +38,16 @@ def unit(x: Array) -> Array:
     return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-12)
 
 
+def token_codes(tokens: Array, size: int, family: int) -> Array:
+    """A fixed random unit vector for each token, the same in every layer and every run."""
+    root = jax.random.key(family, impl="threefry2x32")
+
+    def code(token: Array) -> Array:
+        return unit(jax.random.normal(jax.random.fold_in(root, token), (size,)))
+
+    return jnp.vectorize(code, signature="()->(n)")(tokens)
+
+
 def empty_tail(batch: int, channels: int) -> Array:
     return jnp.zeros((batch, CONVOLUTION_TAPS - 1, channels))
 

@@ -6,7 +6,7 @@ from typing import Literal
 import flax.linen as nn
 from jax import Array
 
-from ssm_hybrid.layers import gelu, linear
+from ssm_hybrid.layers import gelu, linear, uniform
 from ssm_hybrid.mixers.base import Mixer, State
 
 States = tuple[State, ...]
@@ -40,6 +40,8 @@ class Backbone(nn.Module):
                 raise ValueError(f"the model's {name} must be at least 1, not {size}")
         if self.norm not in ("layer", "rms"):
             raise ValueError(f"norm must be 'layer' or 'rms', not {self.norm!r}")
+        for mixer in self.mixers:
+            mixer.check_width(self.width)
         super().__post_init__()
 
     @nn.nowrap
@@ -47,7 +49,11 @@ class Backbone(nn.Module):
         """Each layer's state before any token, with room for `length` of them."""
         return tuple(mixer.empty(batch, self.width, length) for mixer in self.mixers)
 
-    @nn.compact
+    def setup(self) -> None:
+        start = nn.initializers.normal(self.embedding_sd)
+        self.embedding = nn.Embed(self.vocabulary, self.width, embedding_init=start)
+        self.head = nn.Dense(self.vocabulary, use_bias=False, kernel_init=uniform(self.width))
+
     def __call__(
         self,
         tokens: Array,
@@ -61,11 +67,19 @@ class Backbone(nn.Module):
         The mixers of the `silenced` layers add nothing to the residual stream. With
         `mutable="intermediates"`, `apply` also returns each layer's `mixed` and `block` outputs.
         """
+        hidden, states = self.hidden(tokens, states, keep, silenced)
+        return self.logits(hidden), states
+
+    def logits(self, hidden: Array) -> Array:
+        return self.embedding.attend(hidden) if self.tied else self.head(hidden)
+
+    @nn.compact
+    def hidden(
+        self, tokens: Array, states: States | None, keep: int | None, silenced: Collection[int]
+    ) -> tuple[Array, States]:
         if keep is not None and not 1 <= keep <= tokens.shape[1]:
             raise ValueError(f"keep must lie between 1 and {tokens.shape[1]}, not {keep}")
-        start = nn.initializers.normal(self.embedding_sd)
-        embedding = nn.Embed(self.vocabulary, self.width, embedding_init=start, name="embedding")
-        x, after = embedding(tokens), []
+        x, after = self.embedding(tokens), []
         before = states or [None] * len(self.mixers)
         for layer, (spec, state) in enumerate(zip(self.mixers, before, strict=True)):
             mixer = spec.copy(name=f"mixer{layer}")
@@ -80,9 +94,7 @@ class Backbone(nn.Module):
             self.sow("intermediates", "mixed", mixed)
             self.sow("intermediates", "block", x)
             after.append(state)
-        x = self._normalise(x, "norm")
-        logits = embedding.attend(x) if self.tied else linear(x, self.vocabulary, "head")
-        return logits, tuple(after)
+        return self._normalise(x, "norm"), tuple(after)
 
     def _normalise(self, x: Array, name: str) -> Array:
         return (nn.LayerNorm if self.norm == "layer" else nn.RMSNorm)(epsilon=1e-5, name=name)(x)

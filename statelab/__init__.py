@@ -1,8 +1,8 @@
 """Seed-sweep studies of what a sequence model can remember and compose.
 
 >>> import statelab
->>> sorted(statelab.studies())[0]
-'ncr'
+>>> "s5" in statelab.studies()
+True
 """
 
 import importlib

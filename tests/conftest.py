@@ -18,9 +18,26 @@ def compilation_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def unoptimised():
+    """For tests whose time is all compilation."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+def published(name):
+    path = Path(__file__).parents[2] / "shared" / "published" / name
+    if not path.exists():
+        pytest.skip(f"the authors' per-seed results are not at {path}")
+    return json.loads(path.read_text())
+
+
 @pytest.fixture(scope="session")
 def published_ncr():
-    path = Path(__file__).parents[2] / "shared" / "published" / "ncr_k8.json"
-    if not path.exists():
-        pytest.skip(f"the author's per-seed results are not at {path}")
-    return json.loads(path.read_text())
+    return published("ncr_k8.json")
+
+
+@pytest.fixture(scope="session")
+def published_hybrid():
+    return published("hybrid_runs.json")["runs"]

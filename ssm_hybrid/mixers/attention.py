@@ -9,7 +9,7 @@ import numpy as np
 from einops import rearrange, repeat
 from jax import Array, lax
 
-from ssm_hybrid.layers import linear, projections
+from ssm_hybrid.layers import ShortConvolution, empty_tail, linear, projections
 from ssm_hybrid.mixers.base import Mixer, State
 
 CACHES = ("keys", "values")
@@ -29,6 +29,7 @@ class Attention(Mixer):
     window: int | None = None
     sinks: int = 0
     rotary: bool = True
+    convolution: bool = False  # whether the input goes through a short convolution first
 
     def __post_init__(self) -> None:
         self.require_positive("heads", *([] if self.window is None else ["window"]))
@@ -39,8 +40,9 @@ class Attention(Mixer):
     @nn.nowrap
     def empty(self, batch: int, width: int, length: int) -> State:
         room = length if self.window is None else self.sinks + self.window
-        shape = (batch, room, self.heads, self._head_size(width))
-        return {name: jnp.zeros(shape) for name in CACHES} | {"position": jnp.zeros((), jnp.int32)}
+        shape = (batch, room, self.heads, width // self.heads)
+        state = {name: jnp.zeros(shape) for name in CACHES} | {"position": jnp.zeros((), jnp.int32)}
+        return state | ({"tail": empty_tail(batch, width)} if self.convolution else {})
 
     @nn.compact
     def __call__(self, x: Array, state: State | None = None) -> tuple[Array, State]:
@@ -50,14 +52,17 @@ class Attention(Mixer):
             if self.window is None:
                 del state["position"]
         start = state.get("position", state["keys"].shape[1])
-        q, k, v = projections(x, *[(self.heads, self._head_size(width))] * 3)
+        if self.convolution:
+            x, tail = ShortConvolution(name="short")(x, state["tail"])
+            state = state | {"tail": tail}
+        q, k, v = projections(x, *[(self.heads, width // self.heads)] * 3)
         if self.rotary:
             q, k = (_rotate(y, start + jnp.arange(length)) for y in (q, k))
         if self.window is not None:
-            read, state = _capped(q, k, v, state, self.sinks)
+            read, cache = _capped(q, k, v, state, self.sinks)
         else:
-            read, state = (_reserved if "position" in state else _growing)(q, k, v, state)
-        return linear(read.reshape(x.shape), width, "output"), state
+            read, cache = (_reserved if "position" in state else _growing)(q, k, v, state)
+        return linear(read.reshape(x.shape), width, "output"), state | cache
 
     def last(self, x: Array, state: State | None, keep: int, **extra: Array) -> tuple[Array, State]:
         if keep < x.shape[1]:
@@ -65,10 +70,9 @@ class Attention(Mixer):
         return self(x[:, -keep:], state)
 
     @nn.nowrap
-    def _head_size(self, width: int) -> int:
+    def check_width(self, width: int) -> None:
         if width % (multiple := self.heads * (2 if self.rotary else 1)):
             raise ValueError(f"{self.heads} attention heads need a width divisible by {multiple}")
-        return width // self.heads
 
 
 def _rotate(x: Array, positions: Array) -> Array:

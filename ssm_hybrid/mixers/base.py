@@ -29,6 +29,10 @@ class Mixer(nn.Module):
         return y[:, -keep:], state
 
     @nn.nowrap
+    def check_width(self, width: int) -> None:
+        """Raise ValueError if the mixer cannot work at this width."""
+
+    @nn.nowrap
     def require_positive(self, *fields: str) -> None:
         for name in fields:
             if getattr(self, name) < 1:

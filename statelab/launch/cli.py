@@ -7,6 +7,10 @@ import sys
 import click
 
 from statelab.launch.clusters.command import launch
+from statelab.launch.commands.access import access
+from statelab.launch.commands.collisions import collisions
+from statelab.launch.commands.export import export
+from statelab.launch.commands.fit import fit
 from statelab.launch.errors import InputError, Preempted
 from statelab.launch.options import run_options
 from statelab.launch.request import Request
@@ -107,7 +111,8 @@ def status(workdir: str) -> None:
     )
 
 
-statelab.add_command(launch)
+for command in (launch, access, collisions, export, fit):
+    statelab.add_command(command)
 
 
 def _stop_now(_: int) -> None:

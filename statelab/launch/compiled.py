@@ -17,7 +17,7 @@ from statelab.launch.errors import InputError
 from statelab.launch.monitor import Monitor
 from statelab.launch.step import Program, State, state_shapes
 from statelab.launch.study import Cell
-from statelab.tasks.base import Task
+from statelab.tasks.base import Task, in_split
 
 CPU_SEEDS = 4  # more than this on one core outgrow its cache, and each runs slower
 
@@ -49,7 +49,7 @@ class CompiledCell:
         return self._call("advance", states, task, np.int32(first), np.int32(stop))
 
     def validate(self, states: State) -> Array:
-        return self._call("validate", states, self.task)[0]
+        return self._call("validate", states, in_split(self.task, "validation"))[0]
 
     def place(self, stacked: Any) -> Any:
         sharding = NamedSharding(self.program.mesh, P("seed"))

@@ -54,6 +54,8 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
         for arm in arms:
             require_known("arm", arm, dict.fromkeys(job.cell.arm for job in jobs))
         jobs = [job for job in jobs if job.cell.arm in arms]
+    else:
+        jobs = [job for job in jobs if not job.cell.optional]
     changed = {key: value for key, value in settings.items() if value != preset[key]}
     changed |= dict.fromkeys(axes, "sweep") | ({"seeds": request.seeds} if seeds else {})
     name = folder_name(f"{study.name}-{request.preset}", changed)

@@ -1,15 +1,19 @@
 """Judges workdirs with their study's claims."""
 
+import collections
+import itertools
 from collections.abc import Sequence
 
 from etils import epath
 
+from ssm_hybrid.access import Access
+from ssm_hybrid.access.table import tabulate
 from statelab.launch.analysis.report import Report, build_report
 from statelab.launch.analysis.results import read_results
 from statelab.launch.config import flatten, unflatten
 from statelab.launch.errors import InputError
 from statelab.launch.loading import study_of
-from statelab.launch.store import OUTPUTS, Workdir, folder_name
+from statelab.launch.store import OUTPUTS, Workdir, describe, folder_name, without_conditions
 from statelab.launch.study import Study
 
 
@@ -42,15 +46,38 @@ def write_report(study: Study, workdirs: Sequence[Workdir], target: epath.Path) 
         study.claims,
         study.figures,
         study.compared,
+        tabulate(access_of_arms(study, workdirs)),
         _departures(study, workdirs),
         target,
     )
 
 
+def access_of_arms(study: Study, workdirs: Sequence[Workdir]) -> dict[str, Access]:
+    """Each arm's access structure; or, where an arm's cells differ in it, each cell's."""
+    found: dict[str, list[tuple[dict, Access]]] = collections.defaultdict(list)
+    for manifest in (workdir.manifest() for workdir in workdirs):
+        for point, entries in itertools.groupby(manifest.cells, lambda entry: entry.point):
+            settings = manifest.config | point
+            wanted = [(entry.arm, entry.conditions) for entry in entries]
+            for cell in study.cells(unflatten(settings)):
+                conditions = flatten(cell.conditions)
+                if (cell.arm, conditions) in wanted and (access := study.access(cell)):
+                    columns = conditions | without_conditions(settings, conditions)
+                    found[cell.arm].append((columns, access))
+    named = {}
+    for arm, cells in found.items():
+        first, same = cells[0]
+        keys = [key for key in first if any(other.get(key) != first[key] for other, _ in cells)]
+        keys = keys if any(access != same for _, access in cells) else []
+        named |= {describe(arm, {k: other.get(k) for k in keys}): access for other, access in cells}
+    return named
+
+
 def _departures(study: Study, workdirs: Sequence[Workdir]) -> list[str]:
     """Each way in which the runs differ from the `paper` preset."""
     paper = flatten(study.config("paper"))
-    registered = {cell.arm: len(cell.seeds) for cell in study.cells(unflatten(paper))}
+    cells = study.cells(unflatten(paper))
+    registered = {cell.arm: len(cell.seeds) for cell in cells if not cell.optional}
     used: dict[str, list] = {key: [] for key in paper}
     seeds: dict[str, set[int]] = {arm: set() for arm in registered}
     for manifest in (workdir.manifest() for workdir in workdirs):

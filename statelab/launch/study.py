@@ -12,6 +12,7 @@ from etils import epath
 from jax import Array
 from ml_collections import ConfigDict
 
+from ssm_hybrid.access import Access, from_model
 from statelab.launch import checkpoints
 from statelab.launch.analysis import seals
 from statelab.launch.analysis.claims import Claim
@@ -40,6 +41,7 @@ class Cell:
     # Stages before `task`: the share of the steps at which each ends, and its task.
     curriculum: Sequence[tuple[float, Task]] = ()
     snapshots: Sequence[int] = ()  # steps whose parameters are kept, for `Trained.at`
+    optional: bool = False  # whether it runs only when its arm is asked for by name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,3 +112,7 @@ class Study(abc.ABC):
 
     def figures(self, results: "Results") -> Iterable["Figure"]:
         return ()
+
+    def access(self, cell: Cell) -> Access | None:
+        """What the cell's model can consult at query time, for the report's table."""
+        return from_model(cell.model) if hasattr(cell.model, "empty") else None

@@ -1,5 +1,6 @@
 """Newton's apple: recall one of N planted bindings after a stream of look-alike distractors."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -67,6 +68,10 @@ class Apple:
     @staticmethod
     def capacity(length: int, collisions: int) -> int:
         return min((length - 4) // (3 * (collisions + 1)), PLANTED_CLUSTERS * IDS)
+
+    def at_load(self, N: int) -> "Apple":
+        """A copy that always draws this one of its `loads`, and shares its compilation."""
+        return dataclasses.replace(self, least=N, most=N)
 
     def sample(self, key: Array) -> Stream:
         draws = iter(jax.random.split(key, 9))

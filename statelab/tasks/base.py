@@ -30,3 +30,8 @@ class Task(Protocol):
     @property
     def chance(self) -> dict[str, float]:
         """The scores of a guess."""
+
+
+def in_split(task: Task, split: str) -> Task:
+    """A task on finite data has a method `held_out`. One that draws afresh needs no splits."""
+    return task.held_out(split) if split != "train" and hasattr(task, "held_out") else task

@@ -17,7 +17,6 @@ from statelab.tasks.tokens import (
     VALUES,
     correct,
     cross_entropy,
-    distinct,
     next_token_loss,
 )
 
@@ -47,7 +46,11 @@ class Conjunction:
     padded_to: int = struct.field(pytree_node=False, default=0)
     next_token: bool = struct.field(pytree_node=False, default=False)  # whether that loss is added
     answer_weight: float = 4.0
-    scored: float = np.inf  # for curricula: how many of the first running answers count
+    smoothing: float = 0.0  # of the labels
+    # For curricula: how many of the first running answers count, and how strongly the addresses
+    # on the way are bound before others, from 0 to 1.
+    scored: float = np.inf
+    visited: float = 0.0
 
     vocabulary = FIRST_VALUE + VALUES
 
@@ -65,8 +68,9 @@ class Conjunction:
         active = jnp.arange(self.T) >= self.T - T
         products = running_products(jnp.where(active, jnp.asarray(SWAPS)[swaps], 0))
 
-        others = distinct(next(draws), most - 1, ORDER - 1)
-        addresses = jnp.append(products[-1], others + (others >= products[-1]))
+        rank = jax.random.uniform(next(draws), (ORDER,))
+        rank += self.visited * (products[:, None] == jnp.arange(ORDER)).any(axis=0)
+        addresses = jax.lax.top_k(rank.at[products[-1]].set(jnp.inf), most)[1]
         # Rolling the first N by a random amount hides the answer's place among them.
         addresses = addresses[(jnp.arange(most) + jax.random.randint(next(draws), (), 0, N)) % N]
         values = FIRST_VALUE + jax.random.randint(next(draws), (most,), 0, VALUES)
@@ -86,7 +90,7 @@ class Conjunction:
 
     def loss(self, logits: Array, batch: Errand) -> Array:
         labels = jnp.column_stack([batch.running, batch.answer])
-        losses = cross_entropy(logits[:, -self.T - 1 :], labels)
+        losses = cross_entropy(logits[:, -self.T - 1 :], labels, self.smoothing)
         active = batch.running != PAD
         running = losses[:, :-1].mean(axis=1, where=active & (active.cumsum(1) <= self.scored))
         loss = jnp.mean(running + self.answer_weight * losses[:, -1])

@@ -2,6 +2,7 @@
 
 import sysconfig
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import charset_normalizer
 
@@ -30,6 +31,11 @@ def documents(source: str = "") -> dict[str, str]:
     if not texts:
         raise ValueError(f"{root} holds no text")
     return texts
+
+
+def prose(source: str = "") -> str:
+    """All of a source's text, or by default the language reference that Python's help shows."""
+    return "\n".join((documents(source) if source else topics).values())
 
 
 def _is_library_source(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,11 +15,12 @@ PRODUCT = np.searchsorted(PERMUTATIONS @ _CODES, PERMUTATIONS[:, PERMUTATIONS] @
 SWAPS = np.flatnonzero((np.arange(5) != PERMUTATIONS).sum(axis=1) == 2)
 
 
-def running_products(elements: Array) -> Array:
-    """state ← state∘element, from the identity."""
+@jax.jit
+def running_products(elements: Array, start: Array | int = 0) -> Array:
+    """state ← state∘element, by default from the identity."""
 
     def step(state: Array, element: Array) -> tuple[Array, Array]:
         state = jnp.asarray(PRODUCT)[state, element]
         return state, state
 
-    return lax.scan(step, jnp.zeros_like(elements[0]), elements)[1]
+    return lax.scan(step, jnp.full_like(elements[0], start), elements)[1]

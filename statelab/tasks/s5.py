@@ -30,6 +30,7 @@ class S5:
 
     T: int = struct.field(pytree_node=False, default=40)
     stream: str = struct.field(pytree_node=False, default="swap")
+    smoothing: float = 0.0  # of the labels
     scored: float = np.inf
     swap_share: float = 0.0
 
@@ -54,7 +55,8 @@ class S5:
         return model(batch.tokens)[0]
 
     def loss(self, logits: Array, batch: Word) -> Array:
-        return cross_entropy(logits, batch.products).mean(where=jnp.arange(self.T) < self.scored)
+        losses = cross_entropy(logits, batch.products, self.smoothing)
+        return losses.mean(where=jnp.arange(self.T) < self.scored)
 
     def scores(self, logits: Array, batch: Word) -> dict[str, Array]:
         """The accuracy at each position."""

@@ -13,10 +13,12 @@ def distinct(key: Array, count: int, among: int, shape: tuple[int, ...] = ()) ->
     return lax.top_k(jax.random.uniform(key, (*shape, among)), count)[1]
 
 
-def cross_entropy(logits: Array, labels: Array) -> Array:
-    """In nats. Comparing instead of indexing keeps a slow scatter out of the gradient."""
-    chosen = jnp.where(labels[..., None] == jnp.arange(logits.shape[-1]), logits, 0)
-    return jax.nn.logsumexp(logits, axis=-1) - chosen.sum(axis=-1)
+def cross_entropy(logits: Array, labels: Array, smoothing: Array | float = 0.0) -> Array:
+    """In nats, against targets that spread the share `smoothing` evenly over all the classes."""
+    classes = logits.shape[-1]
+    # Comparing instead of indexing keeps a slow scatter out of the gradient.
+    targets = (1 - smoothing) * (labels[..., None] == jnp.arange(classes)) + smoothing / classes
+    return jax.nn.logsumexp(logits, axis=-1) - jnp.sum(targets * logits, axis=-1)
 
 
 def next_token_loss(logits: Array, tokens: Array) -> Array:

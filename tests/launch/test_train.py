@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import json
 
+import chex
 import jax
 import jax.export
 import jax.numpy as jnp
@@ -16,8 +17,10 @@ from statelab.launch.compiled import CompiledCell
 from statelab.launch.errors import InputError
 from statelab.launch.keys import derive_key
 from statelab.launch.monitor import Monitor
+from statelab.launch.recipe import Cosine, OneCycle
 from statelab.launch.step import Program, initial_state
 from statelab.launch.studies import find_study
+from statelab.launch.studies.sequence import SequenceStudy
 from tests.launch import toy_study
 from tests.launch.helpers import parameters, run_toy
 
@@ -57,6 +60,44 @@ def test_a_seed_is_the_same_alone_among_others_and_in_groups(tmp_path, monkeypat
         want = parameters(tmp_path / "alone", 9)
         np.testing.assert_allclose(parameters(tmp_path / name, 9), want, atol=2e-5)
     assert np.abs(parameters(tmp_path / "together", 8) - want).max() > 0.1
+
+
+def test_snapshots_hold_the_parameters_of_their_steps(tmp_path):
+    class Keeping(type(toy_study.STUDY)):
+        def cells(self, config):
+            cell = dataclasses.replace(super().cells(config)[0], curriculum=())
+            return [dataclasses.replace(cell, snapshots=(0, min(7, cell.recipe.steps)))]
+
+    def trained(steps):
+        overrides, workdir = {"train.steps": steps, "train.decay": 0}, tmp_path / str(steps)
+        statelab.run(Keeping(), overrides, seeds=[4], workdir=workdir)
+        return statelab.load(workdir, toy_cell().arm, 4, study=Keeping())
+
+    long, short = trained(60), trained(7)
+    start = long.model.init(derive_key(4, "init"), jnp.zeros((1, 2)))
+    chex.assert_trees_all_close(long.at(0).variables, start, atol=1e-6)
+    chex.assert_trees_all_equal(long.at(7).variables, short.variables)
+    with pytest.raises(InputError, match="not among the snapshots"):
+        long.at(8)
+
+
+@pytest.mark.parametrize("kind", [OneCycle, Cosine])
+def test_schedules_match_pytorch(kind):
+    torch = pytest.importorskip("torch")
+    recipe, schedules = kind(steps=200, lr=0.1, warmup=6), torch.optim.lr_scheduler
+    optimizer = torch.optim.AdamW([torch.zeros(1, requires_grad=True)], lr=0.1)
+    if kind is OneCycle:
+        schedule, first = schedules.OneCycleLR(optimizer, 0.1, 200, pct_start=0.03), 0
+    else:
+        schedule, first = schedules.CosineAnnealingLR(optimizer, 194, eta_min=0.01), 6
+    want = []
+    for _ in range(first, 200):
+        want.append((optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["betas"][0]))
+        optimizer.step()
+        schedule.step()
+    steps = np.arange(first, 200)
+    got = np.broadcast_arrays(recipe.rate(steps), recipe.b1(steps))
+    np.testing.assert_allclose(np.transpose(got), want, rtol=1e-4)
 
 
 def test_groups_shrink_to_fit_the_memory(monkeypatch):
@@ -146,9 +187,16 @@ def test_cpu_device_counts():
 
 
 def every_arm():
+    """The arms of a sequence study become one model, with a layer for each kind of mixer."""
     cells = {}
     for study in map(find_study, statelab.studies()):
-        for cell in study.cells(study.config("smoke")):
+        trained = [cell for cell in study.cells(study.config("smoke")) if cell.recipe]
+        if isinstance(study, SequenceStudy):
+            mixers = (mixer for cell in trained for mixer in cell.model.mixers)
+            kinds = {(type(m), bool(getattr(m, "window", None))): m for m in mixers}
+            model = trained[0].model.clone(mixers=kinds.values())
+            trained = [dataclasses.replace(trained[0], arm="all", model=model)]
+        for cell in trained:
             cells.setdefault(
                 (cell.model, cell.task), pytest.param(cell, id=f"{study.name}-{cell.arm}")
             )
@@ -156,7 +204,10 @@ def every_arm():
 
 
 @pytest.mark.parametrize("cell", every_arm())
-def test_every_step_lowers_for_accelerators_and_seeds_need_no_collective(cell):
+def test_every_step_lowers_for_accelerators_and_seeds_need_no_collective(cell, monkeypatch):
+    if hasattr(cell.task, "source"):  # a read on the host lowers only beside a real accelerator
+        monkeypatch.setattr(jax, "pure_callback", lambda _, x, *a, **k: jnp.zeros(x.shape, x.dtype))
+
     def lowered(seeds, optimizer):
         task, recipe = compiled.as_arrays((cell.task, cell.recipe.replace(optimizer=optimizer)))
         program = Program(cell.model, devices.make_mesh(seeds, recipe.batch))
@@ -171,7 +222,7 @@ def test_every_step_lowers_for_accelerators_and_seeds_need_no_collective(cell):
 
 
 @pytest.mark.parametrize("cell", every_arm())
-def test_models_work_under_a_users_pmap(cell):
+def test_models_work_under_a_users_pmap(cell, unoptimised):
     task = cell.task
     variables = jax.jit(lambda: initial_state(cell.model, 0, task, cell.recipe).variables)()
 

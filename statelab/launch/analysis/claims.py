@@ -33,6 +33,8 @@ class Claim:
     only: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those where it applies
     # The published verdict and figure, by the values of `per`.
     published: Mapping[tuple, str] = dataclasses.field(default_factory=dict)
+    unless: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those where it does not
+    beside: Sequence[str] = ()  # metrics that have no value of `per`, and count for every value
 
     def verdict(self, rows: pd.DataFrame) -> Verdict:
         try:
@@ -45,14 +47,18 @@ class Claim:
 
 def judge(claim: Claim, rows: pd.DataFrame, apart: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     """The claim's verdict for each value of its conditions, and of the `apart` columns."""
+    if not set(claim.per) <= set(rows):  # no seed has been measured yet
+        return
     columns = [
         c for c in dict.fromkeys([*claim.per, *apart]) if c not in (*claim.across, *claim.only)
     ]
     for conditions, part in split(select(rows, **claim.only), columns):
         if any(conditions[name] is None for name in claim.per):
             continue
-        # An unfinished seed has no value yet for a condition such as h, so it counts for all.
-        pending = select(rows, metric="pending")
+        if claim.unless and len(select(part, **claim.unless)) == len(part):
+            continue
+        # An unfinished seed has no value yet for a condition such as h, so it too counts for all.
+        pending = rows[rows["metric"].isin(["pending", *claim.beside])]
         for name, value in {**claim.only, **conditions}.items():
             pending = pending[pending[name].isna() | pending[name].isin([value])]
         label, detail = claim.verdict(rows.loc[part.index.union(pending.index)])

@@ -32,9 +32,9 @@ def colours(names: Iterable[object]) -> dict[object, str]:
     return dict(zip(dict.fromkeys(names), cycle, strict=False))
 
 
-def log_axis(axis: matplotlib.axis.Axis) -> None:
+def log_axis(axis: matplotlib.axis.Axis, base: int = 10) -> None:
     """A logarithmic axis with plain tick labels."""
-    getattr(axis.axes, f"set_{axis.axis_name}scale")("log")  # type: ignore[attr-defined]
+    getattr(axis.axes, f"set_{axis.axis_name}scale")("log", base=base)  # type: ignore[attr-defined]
     axis.set_major_formatter("{x:g}")
     axis.set_minor_locator(matplotlib.ticker.NullLocator())
 

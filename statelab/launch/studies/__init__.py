@@ -15,6 +15,18 @@ if TYPE_CHECKING:
 _SUMMARIES = {
     "ncr": "Composition reads in O(log h) against O(h) baselines, at depths never trained on",
     "ncr-cost": "Read time against depth for the same arms, out to h = 2^20 + 5",
+    "s5": "Which mixers track a product of permutations beyond the length they trained on",
+    "floor": "Recall against load: fixed states hit a floor, and one attention layer removes it",
+    "conjunction": "Tracking and recall at once, with lesions and probes of the two channels",
+    "construction": "A hand-built hybrid, exact on a stream of 10^7 tokens",
+    "recall": "How far a 32 KB state carries 32 bindings, against a transformer's capped cache",
+    "text": "Bits per byte of real text against cache bytes, for three shares of attention",
+    "gating-separation": "Whether an update's size says how far it turns a memory's subspace",
+    "gating-noise": "Recall under distractors, for write rules with and without a subspace gate",
+    "gating-hysteresis": "Whether a gated memory shows a loop that outlasts a slower sweep",
+    "gating-mlp": "How stable an MLP memory's subspace change is when its probes are redrawn",
+    "depth-scaling": "Growth-law estimators, checked, and sealed forecasts of error against depth",
+    "pretrained": "Planted-fact retrieval and alignment between pretrained language models",
 }
 
 

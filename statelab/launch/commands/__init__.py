@@ -1,0 +1,1 @@
+"""Commands that analyse users' own files. Each imports what it needs only when it runs."""

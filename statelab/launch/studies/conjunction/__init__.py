@@ -1,0 +1,161 @@
+"""Study `conjunction`: track an address through swaps, then recall what was bound to it."""
+
+import dataclasses
+import types
+from collections.abc import Iterator
+
+from ml_collections import ConfigDict
+
+from ssm_hybrid.mixers import Attention, Delta, Mixer
+from ssm_hybrid.model import Backbone
+from statelab.launch.analysis.claims import select
+from statelab.launch.analysis.plots import canvas, colours
+from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.studies import sequence
+from statelab.launch.studies.conjunction import claims, instruments
+from statelab.launch.studies.sequence.drawing import bands_by_arm, seed_bars
+from statelab.launch.studies.sequence.judging import PASS_MARK
+from statelab.launch.study import Cell, Row, Trained
+from statelab.tasks.conjunction import Conjunction
+
+DISSECTED = "hybrid"
+
+
+class ConjunctionStudy(sequence.SequenceStudy):
+    name = "conjunction"
+    title = "The conjunction of tracking and recall"
+    claims = claims.CLAIMS
+    also_published = types.MappingProxyType({"train.steps": [240_000], "train.warmup": [7200]})
+
+    def config(self, preset: str) -> ConfigDict:
+        config = ConfigDict(
+            {
+                "task": {"T": 40, "least_T": 3, "loads": (4, 8, 16, 32, 64), "padded_to": 512},
+                "model": {"width": 128, "heads": 2, "head_size": 32}
+                | {"attention_heads": 4, "rotary": True, "window": 32},
+                "train": sequence.hybrid_training(120_000, lr=7e-4)
+                | {"answer_weight": 4.0, "smoothing": 0.0, "next_token": True},
+                "eval": {"sequences": 1024, "lengths": claims.LENGTHS, "loads": claims.LOADS}
+                | {"lesioned": (claims.LONG, claims.LOADED), "probe_sequences": 10_240},
+            }
+        )
+        if preset != "paper":
+            config.task.update(least_T=40, loads=(64,), padded_to=0)
+            config.model.update(width=48, head_size=16, attention_heads=2, rotary=False)
+            config.train.update(sequence.quick_training(preset, batch=32, steps=4000, lr=6e-3))
+            config.train.update(answer_weight=0.1, smoothing=0.1, next_token=False)
+            config.train.update(weight_decay=0.1, decay=0.25)
+        if preset == "smoke":
+            config.task.update(T=3, least_T=3, loads=(2,))
+            config.model.update(width=8, head_size=8, window=4)
+            config.eval.update(sequences=2, lengths=(3,), loads=(2,))
+            config.eval.update(lesioned=((3, 2),), probe_sequences=8)
+        return config
+
+    def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
+        """Each arm's mixers. A subclass adds an arm here."""
+        delta = Delta(model.heads, model.head_size, model.head_size)
+        index = Attention(model.attention_heads, rotary=model.rotary)
+        return {
+            "hybrid": [delta, delta, index],
+            "hybrid_b1": [*[delta.clone(beta_max=1.0)] * 2, index],
+            "hybrid_window": [delta, delta, index.clone(window=model.window)],
+            "state": [delta] * 3,
+            # With no convolution before them, these know the order of tokens by rotation alone.
+            "attention8": [index.clone(rotary=True)] * 8,
+        }
+
+    def cells(self, config: ConfigDict) -> list[Cell]:
+        counts = [
+            "task.loads",
+            "eval.sequences",
+            "eval.lengths",
+            "eval.loads",
+            "eval.probe_sequences",
+        ]
+        sequence.require_counts(config, counts)
+        _check_evaluation(config.eval)
+        train = config.train
+        loss = {name: train[name] for name in ("next_token", "answer_weight", "smoothing")}
+        task = Conjunction(**config.task, **loss)
+        return [
+            Cell(
+                arm,
+                Backbone(task.vocabulary, config.model.width, mixers),
+                task,
+                sequence.recipe_of(train),
+                curriculum=_curriculum(task) if train.curriculum else (),
+            )
+            for arm, mixers in self.layers(config.model).items()
+        ]
+
+    def measure(self, trained: Trained) -> Iterator[Row]:
+        yield from instruments.grid(trained)
+        if trained.cell.arm == DISSECTED:
+            yield from instruments.lesions(trained)
+            yield from instruments.probes(trained)
+
+    def figures(self, results: Results) -> Iterator[Figure]:
+        rows = select(results.rows, metric="accuracy")
+        drawing, panels = canvas(2, width=10.5)
+        for axes, along, fixed in zip(panels, "NT", "TN", strict=True):
+            hardest = rows[fixed].max()
+            bands_by_arm(
+                axes, rows[rows[fixed] == hardest], "accuracy", along, colours(rows["arm"])
+            )
+            axes.axhline(PASS_MARK, color="grey", lw=0.8, ls=":")
+            axes.set(title=f"{fixed} = {hardest}")
+        drawing.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
+        yield Figure("witness", "Accuracy: the mean, in a band that spans the seeds.", drawing)
+
+        if len(dissected := select(results.rows, arm=DISSECTED)):
+            drawing, (lesions, probes) = canvas(2, width=10.5)
+            T, N = select(dissected, metric="accuracy_without_state")[["T", "N"]].iloc[0]
+            names = {"whole": "accuracy"} | {
+                f"no {c}": f"accuracy_without_{c}" for c in claims.CHANNELS
+            }
+            seed_bars(
+                lesions,
+                {name: select(dissected, metric=m, T=T, N=N)["value"] for name, m in names.items()},
+            )
+            lesions.set(ylabel=f"accuracy at T={T}, N={N}")
+            probed = dissected.groupby(["metric", "channel"])["value"]
+            seed_bars(
+                probes,
+                {f"{m.removeprefix('probe_')}\nfrom {c}": values for (m, c), values in probed},
+            )
+            probes.set(ylabel="probe accuracy")
+            yield Figure(
+                "channels", "The hybrid's lesions and linear probes; a dot for each seed.", drawing
+            )
+
+
+def _check_evaluation(asked: ConfigDict) -> None:
+    """Refuse now what would otherwise fail after training."""
+    if not all(isinstance(cell, tuple) and len(cell) == 2 for cell in asked.lesioned):
+        raise ValueError(f"eval.lesioned must list pairs (T, N), not {asked.lesioned}")
+    for T, N in [*asked.lesioned, (1, max(asked.loads))]:
+        Conjunction(T, (N,))
+
+
+def _curriculum(task: Conjunction) -> list[tuple[float, Conjunction]]:
+    """Tracking, then recall of two bindings, then of twelve in turns with the full task."""
+
+    def smaller(T: int, N: int) -> Conjunction:
+        sizes = {"T": min(T, task.T), "least_T": None, "loads": (min(N, max(task.loads)),)}
+        return dataclasses.replace(task, **sizes, visited=1.0)
+
+    short, medium = smaller(12, 2), smaller(20, 12)
+    tracking = dataclasses.replace(short, answer_weight=0.0, visited=0.0)
+    # Taking turns keeps the arms that cannot learn the full load good at a small one.
+    turns = [(round(0.84 + 0.02 * turn, 2), (task, medium)[turn % 2]) for turn in range(8)]
+    return [
+        (0.08, dataclasses.replace(tracking, scored=4.0)),
+        (0.22, dataclasses.replace(tracking, scored=8.0)),
+        (0.62, short),
+        (0.8, medium),
+        *turns,
+    ]
+
+
+STUDY = ConjunctionStudy()

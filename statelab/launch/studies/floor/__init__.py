@@ -1,0 +1,137 @@
+"""Study `floor`: recall one of N bindings from a state of fixed size, with or without an index."""
+
+import dataclasses
+import types
+from collections.abc import Iterator
+
+from ml_collections import ConfigDict
+
+from ssm_hybrid.mixers import Attention, Delta, Mixer
+from ssm_hybrid.model import Backbone
+from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.errors import require_known
+from statelab.launch.studies import sequence
+from statelab.launch.studies.floor import claims, figures, instruments
+from statelab.launch.study import Cell, Row, Trained
+from statelab.tasks.apple import Apple
+
+OVERLAPS = {"high": 1.0, "low": 0.0, "mixed": 0.5}
+LAYOUTS = {"early": 0.0, "late": 1.0, "mixed": 0.5}
+ALIGNED = ("hybrid", "hybrid_b1")
+EARLY = 400 / 12_000  # the share of the steps at which a checkpoint counts as undertrained
+# The share of the steps at which each stage ends, and its length, loads and queries.
+CURRICULUM = [(0.42, 24, (2, 4, 6), 6), (0.88, 104, (4, 8, 16, 32), 16)]
+
+
+class FloorStudy(sequence.SequenceStudy):
+    name = "floor"
+    title = "The information floor"
+    compared = tuple(claims.MAIN)
+    claims = claims.CLAIMS
+    also_published = types.MappingProxyType(
+        {
+            "task.overlap": list(OVERLAPS),
+            "task.layout": ["mixed"],
+            "task.block": [4, 16],
+            "task.collisions": [1, 3, 7],
+            "train.steps": [24_000],
+            "train.warmup": [720],
+        }
+    )
+
+    def config(self, preset: str) -> ConfigDict:
+        config = ConfigDict(
+            {
+                "task": {"length": 512, "loads": Apple.loads, **claims.MAIN},
+                "model": {"width": 128, "attention_heads": 4, "rotary": True, "window": 32},
+                "train": sequence.hybrid_training(12_000, lr=7e-4)
+                | {"queries": 1, "next_token": True},
+                "eval": {"sequences": 1024},
+            }
+        )
+        if preset != "paper":
+            config.model.update(width=48, attention_heads=2, rotary=False)
+            config.train.update(sequence.quick_training(preset, batch=16, steps=2400, lr=5e-3))
+            config.train.update(queries=32, next_token=False)
+        if preset == "smoke":
+            config.task.update(length=16, loads=(2, 4))
+            config.model.update(width=8, window=4)
+            config.train.queries, config.eval.sequences = 1, 2
+        return config
+
+    def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
+        """Each arm's mixers. A subclass adds an arm here."""
+        index = Attention(model.attention_heads, rotary=model.rotary)
+        window = Attention(model.attention_heads, model.window, rotary=model.rotary)
+        return {
+            "state64": [Delta(1, 8, 4)] * 2,
+            "state256": [Delta(1, 16, 8)] * 2,
+            "state1024": [Delta(1, 32, 16)] * 2,
+            "hybrid": [Delta(1, 8, 8), index],
+            "hybrid_b1": [Delta(1, 8, 8, beta_max=1.0), index],
+            "hybrid_window": [Delta(1, 8, 8), window],
+            # With no convolution before them, these know the order of tokens by rotation alone.
+            "window": [window.clone(rotary=True)] * 2,
+            "attention": [index.clone(rotary=True)] * 2,
+        }
+
+    def cells(self, config: ConfigDict) -> list[Cell]:
+        task, recipe = _task(config), sequence.recipe_of(config.train)
+        return [
+            Cell(
+                arm,
+                Backbone(task.vocabulary, config.model.width, mixers),
+                task,
+                recipe,
+                conditions={name: config.task[name] for name in claims.MAIN},
+                curriculum=_curriculum(task) if config.train.curriculum else (),
+                snapshots=(0, round(EARLY * recipe.steps)) if arm in ALIGNED else (),
+            )
+            for arm, mixers in self.layers(config.model).items()
+        ]
+
+    def measure(self, trained: Trained) -> Iterator[Row]:
+        yield from instruments.recall(trained)
+        if trained.cell.snapshots:
+            yield from instruments.alignment(trained)
+
+    def figures(self, results: Results) -> Iterator[Figure]:
+        return figures.draw(results.rows)
+
+
+def _task(config: ConfigDict) -> Apple:
+    asked = config.task
+    sequence.require_counts(config, ["task.loads", "task.block", "eval.sequences"])
+    require_known("overlap", asked.overlap, OVERLAPS)
+    require_known("layout", asked.layout, LAYOUTS)
+    if any(number % 2 for number in (asked.length, *asked.loads)):
+        raise ValueError("task.length and task.loads must be even, so that no stream needs a PAD")
+    Apple(asked.length, (max(asked.loads),))  # only collisions may crowd a load out
+    return Apple(
+        asked.length,
+        _fitting(asked.loads, asked.length, asked.collisions) or asked.loads,
+        config.train.queries,
+        asked.collisions,
+        config.train.next_token,
+        high_overlap=OVERLAPS[asked.overlap],
+        late=LAYOUTS[asked.layout],
+        block=asked.block,
+    )
+
+
+def _fitting(loads: tuple[int, ...], length: int, collisions: int) -> tuple[int, ...]:
+    return tuple(sorted({N for N in loads if Apple.capacity(length, max(collisions, 0)) >= N}))
+
+
+def _curriculum(task: Apple) -> list[tuple[float, Apple]]:
+    """Shorter streams first, each with loads that fill much of it."""
+    stages = []
+    for end, length, loads, queries in CURRICULUM:
+        length = min(task.length, max(length, 4 + 6 * (task.collisions + 1)))
+        loads = _fitting((2, *loads), length, task.collisions)[-len(loads) :]
+        queries = min(queries, task.queries)
+        stages.append((end, dataclasses.replace(task, length=length, loads=loads, queries=queries)))
+    return stages
+
+
+STUDY = FloorStudy()

@@ -1,0 +1,154 @@
+"""The recall paper's table and its walk over cache sizes, and how far the state really holds."""
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from statelab.launch.analysis.claims import Claim, Incomplete, Vacuous, Verdict, by_seed, select
+from statelab.launch.studies.sequence.judging import curve, listed
+
+SOURCE = "Larson, “Constant-memory recall”, pebble research note, 2026"
+HORIZONS, DECISION, HOLD = (454, 902, 1798), 902, 0.99
+MARGIN, EXTENDED_SEEDS = 0.2, 9
+SINGLE_HOP = {"hops": 1}
+
+
+def bar(rows: pd.DataFrame) -> float:
+    """Three times chance."""
+    return 3 * by_seed(rows, "deltanet", "chance").max()
+
+
+def horizon(rows: pd.DataFrame) -> Verdict:
+    worst = {
+        n: by_seed(rows, "deltanet", "accuracy", length=n).min()
+        for n in curve(rows, "deltanet", "accuracy", "length").index
+    }
+    if missing := set(HORIZONS) - set(worst):
+        raise Incomplete(f"deltanet has no accuracy at length {min(missing)}")
+    failed = next((length for length, least in worst.items() if not least >= HOLD), None)
+    detail = f"worst seed {'/'.join(f'{worst[n]:.4f}' for n in HORIZONS)}; "
+    detail += f"under {HOLD} from length {failed:,}" if failed else f"holds to {max(worst):,}"
+    label = "FAILS" if failed and failed <= max(HORIZONS) else "HOLDS"
+    return Verdict(label, f"{detail}; {worst[max(worst)]:.4f} at {max(worst):,}")
+
+
+def gap_interval(gaps: pd.Series) -> tuple[float, float]:
+    """The 95% Student interval of the mean."""
+    half = stats.t.ppf(0.975, len(gaps) - 1) * gaps.sem()
+    return gaps.mean() - half, gaps.mean() + half
+
+
+def walk(rows: pd.DataFrame) -> Verdict:
+    """From the largest cache down, for as long as the transformer keeps up with the state."""
+    plain = by_seed(rows, "transformer", "accuracy_without_filler")
+    if plain.mean() <= bar(rows):
+        detail = f"the uncapped transformer scores {listed(plain)}, so no M* is certified"
+        return Verdict("baseline non-competitive", detail)
+    state = by_seed(rows, "deltanet", "accuracy", length=DECISION)
+    sizes = curve(rows, "transformer", "capped_accuracy", "M", length=DECISION).index
+    caught, judged, detail = np.inf, 0, "every cap keeps up"
+    for M in sorted(set(sizes) - {1}, reverse=True):  # M=1 is only described
+        capped = by_seed(rows, "transformer", "capped_accuracy", length=DECISION, M=M)
+        if max(state.mean(), capped.mean()) <= bar(rows):
+            continue
+        gaps, judged = state - capped, judged + 1
+        if gaps.isna().any() or len(gaps) < 2:
+            raise Incomplete("a paired interval needs the same two or more seeds of both arms")
+        low, high = gap_interval(gaps)
+        if high < MARGIN:
+            caught = M
+            continue
+        detail = f"at M={M} the gap is {low:.3f} to {high:.3f}"
+        if low > MARGIN:
+            break
+        if len(gaps) < EXTENDED_SEEDS:
+            raise Incomplete(
+                f"{detail}, which straddles {MARGIN}: extend to {EXTENDED_SEEDS} seeds"
+            )
+        return Verdict("INDETERMINATE", f"{detail}, on {len(gaps)} seeds")
+    if not judged:
+        return Verdict("TIE", "neither arm clears three times chance at any M")
+    label = "WIN" if caught >= 8 else "TIE" if caught == 4 else "LOSE"
+    return Verdict(label, f"M* = {_size(rows, caught)}; {detail}")
+
+
+def _size(rows: pd.DataFrame, M: float) -> str:
+    if np.isinf(M):
+        return "∞"
+    cap = select(rows, metric="capped_accuracy", M=M).iloc[0]
+    return f"{M} ({cap['cap_tokens']:,.0f} tokens, {cap['cap_bytes']:,.0f} bytes)"
+
+
+def baseline(rows: pd.DataFrame) -> Verdict:
+    plain = by_seed(rows, "transformer", "accuracy_without_filler")
+    filled = by_seed(rows, "transformer", "accuracy", length=DECISION, filler="buffer")
+    label = "LEARNS" if min(plain.mean(), filled.mean()) >= 0.9 else "DOES NOT LEARN"
+    return Verdict(label, f"{listed(plain)} with no filler, {listed(filled)} at {DECISION}")
+
+
+def ablation(rows: pd.DataFrame) -> Verdict:
+    matrix, vector = (
+        by_seed(rows, arm, "accuracy_without_filler") for arm in ("deltanet", "vector")
+    )
+    if matrix.mean() <= bar(rows):
+        raise Vacuous("deltanet itself does not clear three times chance")
+    label = "SEPARATED" if vector.mean() <= bar(rows) else "NOT SEPARATED"
+    return Verdict(label, f"deltanet {listed(matrix)}, vector {listed(vector)}")
+
+
+def hops(rows: pd.DataFrame) -> Verdict:
+    by_hops = curve(rows, "deltanet", "hop_accuracy", "h")
+    trained, unseen = by_hops.loc[: rows["hops"].max()], by_hops.loc[rows["hops"].max() + 1 :]
+    detail = ", ".join(f"{value:.3f} at h={h}" for h, value in by_hops.items())
+    if trained.min() <= bar(rows):
+        return Verdict("NOT LEARNED", detail)
+    return Verdict("GENERALISES" if unseen.min() > bar(rows) else "TRAINED HOPS ONLY", detail)
+
+
+CLAIMS = (
+    Claim(
+        "Horizon",
+        horizon,
+        f"Every deltanet seed has {HOLD} or more at lengths 454, 902 and 1798",
+        SOURCE,
+        per=["filler"],
+        only=SINGLE_HOP,
+        published={("buffer",): "0.9983 or more, to 1,798"},
+    ),
+    Claim(
+        "Ablation",
+        ablation,
+        "With no filler, deltanet clears three times chance and vector does not",
+        SOURCE,
+        only=SINGLE_HOP,
+        published={(): "0.9995 and 0.034"},
+    ),
+    Claim(
+        "Baseline",
+        baseline,
+        "The uncapped transformer reaches 0.9, with no filler and at 902 with the published one",
+        SOURCE,
+        only=SINGLE_HOP,
+        published={(): "0.028 and 0.031"},
+    ),
+    Claim(
+        "Walk",
+        walk,
+        "M* is the smallest cache, in multiples of the state's bytes, surely within 0.2 of "
+        "deltanet at 902: 8 or more wins, 4 ties. FIFO eviction largely fixes it, since a cap "
+        "short of the stream drops the bindings first",
+        SOURCE,
+        per=["filler"],
+        only=SINGLE_HOP,
+        beside=["accuracy_without_filler", "chance"],
+        published={("buffer",): "baseline non-competitive"},
+    ),
+    Claim(
+        "Multi-hop",
+        hops,
+        "deltanet clears three times chance at each trained number of hops, and then at the rest",
+        SOURCE,
+        unless=SINGLE_HOP,
+        published={(): "3 of 9 seeds leave chance, with no hop count in the query"},
+    ),
+)

@@ -1,0 +1,105 @@
+"""What is measured of each seed: recall after each filler, under caps, and with a layer wiped."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ssm_hybrid.mixers.attention import CACHES, Attention
+from ssm_hybrid.model import Backbone
+from ssm_hybrid.stream import state_bytes
+from statelab.launch.studies.sequence.measuring import observe
+from statelab.launch.study import Row, Trained
+from statelab.tasks.base import Model
+from statelab.tasks.corpus import prose
+from statelab.tasks.recall import CLAUSE, MOST_HOPS, QUERY, Answers, Episode, Recall
+
+STATE_BYTES, SINKS = 32_768, 4
+
+
+def measure(trained: Trained) -> Iterator[Row]:
+    asked, model = trained.config.eval, cast(Backbone, trained.model)
+    task = Recall(trained.config.task.K, asked.queries)
+    yield {"metric": "chance", "value": task.chance["accuracy"]}
+    yield {"metric": "accuracy_without_filler", "value": accuracy(trained, task, asked.episodes)}
+    for name, size in _bytes(model, CLAUSE * task.K).items():
+        yield {"metric": "state_bytes", "value": size, "item": name}
+    if trained.config.task.hops > 1:
+        for h in range(1, MOST_HOPS + 1):
+            hopping = dataclasses.replace(task, least_hops=h, most_hops=h)
+            yield {
+                "metric": "hop_accuracy",
+                "value": accuracy(trained, hopping, asked.episodes),
+                "h": h,
+            }
+    elif isinstance(model.mixers[0], Attention):
+        yield from _after_filler(trained, task, asked.lengths, asked.episodes)
+        yield from _under_caps(trained, task)
+    else:
+        yield from _after_filler(trained, task, asked.lengths, asked.episodes)
+        yield from _after_filler(
+            trained, task, set(asked.far_lengths) - set(asked.lengths), asked.far_episodes
+        )
+        for layer in range(len(model.mixers)):
+            value = accuracy(trained, task, asked.episodes, wiped=layer)
+            yield {"metric": "accuracy_wiped", "value": value, "layer": layer}
+
+
+def accuracy(trained: Trained, task: Recall, episodes: int, **options: Any) -> float:
+    return float(observe(_accuracy, trained, task, episodes, **options).mean())
+
+
+def _accuracy(model: Model, task: Recall, batch: Episode, wiped: int = -1) -> Array:
+    """With the state of one layer, if any, set to zero between the context and the queries."""
+    _, states = model(batch.tokens, keep=1)
+    states = [jax.tree.map(jnp.zeros_like, s) if i == wiped else s for i, s in enumerate(states)]
+    logits, _ = model(batch.queries, states, method="answer")
+    return task.scores(Answers(logits, logits, None), batch)["accuracy"]
+
+
+def _filled(trained: Trained, task: Recall, length: int) -> Iterator[tuple[dict, Recall]]:
+    for filler in dict.fromkeys(trained.config.eval.fillers):
+        text = filler_text(trained.config.eval.text)
+        yield {"length": length, "filler": filler}, task.filled(length, filler, text)
+
+
+def _after_filler(trained: Trained, task: Recall, lengths: Any, episodes: int) -> Iterator[Row]:
+    for length in sorted(set(lengths)):
+        for where, filled in _filled(trained, task, length):
+            yield {"metric": "accuracy", "value": accuracy(trained, filled, episodes), **where}
+
+
+def _under_caps(trained: Trained, task: Recall) -> Iterator[Row]:
+    """A cap of M has M times the state's bytes. M doubles until the cap covers the stream."""
+    model, asked = cast(Backbone, trained.model), trained.config.eval
+    per_token = sum(_bytes(model, 1)[name] for name in CACHES)
+    for length in sorted(set(asked.capped_lengths)):
+        M, tokens = 1, 0
+        while tokens < length + QUERY or asked.least_top_M >= M:
+            tokens = M * STATE_BYTES // per_token
+            if tokens > SINKS:
+                policy = {"window": tokens - SINKS, "sinks": SINKS}
+                capped = model.clone(mixers=[mixer.clone(**policy) for mixer in model.mixers])
+                held = sum(_bytes(capped, length)[name] for name in CACHES)
+                size = {"M": M, "cap_tokens": tokens, "cap_bytes": held}
+                limited = dataclasses.replace(
+                    trained, cell=dataclasses.replace(trained.cell, model=capped)
+                )
+                for where, filled in _filled(trained, task, length):
+                    value = accuracy(limited, filled, asked.episodes)
+                    yield {"metric": "capped_accuracy", "value": value, **where, **size}
+            M *= 2
+
+
+def _bytes(model: Backbone, length: int) -> dict[str, int]:
+    return state_bytes(jax.eval_shape(lambda: model.empty(1, length)))
+
+
+@functools.lru_cache(maxsize=1)
+def filler_text(source: str) -> np.ndarray:
+    return np.frombuffer(prose(source).encode(), np.uint8)

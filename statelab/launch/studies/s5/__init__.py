@@ -1,0 +1,119 @@
+"""Study `s5`: train on 40 permutations, then track their product over far more."""
+
+import dataclasses
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from ssm_hybrid.mixers import LSTM, Attention, Delta, Diagonal, Memory, Mixer
+from ssm_hybrid.model import Backbone
+from statelab.launch.analysis.claims import select
+from statelab.launch.analysis.plots import canvas, colours
+from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.studies import sequence
+from statelab.launch.studies.s5.claims import CLAIMS
+from statelab.launch.studies.sequence.drawing import bands_by_arm
+from statelab.launch.studies.sequence.judging import PASS_MARK
+from statelab.launch.studies.sequence.measuring import mean_scores
+from statelab.launch.study import Cell, Row, Trained
+from statelab.tasks.s5 import S5
+
+# The share of the steps at which each stage ends, and the fields of the task that it changes.
+CURRICULUM: list[tuple[float, dict[str, Any]]] = [
+    (0.15, {"scored": 4.0}),
+    (0.3, {"scored": 8.0}),
+    (0.45, {"scored": 16.0}),
+]
+
+
+class S5Study(sequence.SequenceStudy):
+    name = "s5"
+    title = "S5: tracking a product of permutations"
+    claims = CLAIMS
+    also_published = types.MappingProxyType(
+        {"task.stream": ["general"], "train.steps": [100_000], "train.warmup": [3000]}
+    )
+
+    def config(self, preset: str) -> ConfigDict:
+        config = ConfigDict(
+            {
+                "task": {"stream": "swap", "T": 40},
+                "model": {"width": 128, "heads": 2, "head_size": 32},
+                "train": sequence.hybrid_training(steps=20_000, lr=1e-3) | {"smoothing": 0.0},
+                "eval": {"sequences": 2000, "lengths": (40, 64, 128, 256, 512)},
+            }
+        )
+        if preset != "paper":
+            config.model.update(width=48, head_size=16)
+            config.train.update(sequence.quick_training(preset, batch=32, steps=2000, lr=1e-2))
+            config.train.smoothing = 0.1
+        if preset == "smoke":
+            config.task.T = 4
+            config.model.update(width=8, head_size=8)
+            config.eval.update(sequences=2, lengths=(4, 8))
+        return config
+
+    def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
+        """Each arm's mixers. A subclass adds an arm here."""
+
+        def delta(**fields: Any) -> Delta:
+            return Delta(model.heads, model.head_size, model.head_size, **fields)
+
+        return {
+            "delta_b1": [delta(beta_max=1.0)] * 2,
+            "delta_b2": [delta()] * 2,
+            "product2": [delta(factors=2)] * 2,
+            "product4": [delta(factors=4)] * 2,
+            "diagonal": [Diagonal(2 * model.width)] * 2,
+            "attention": [Attention()] * 2,
+            "attention8": [Attention()] * 8,
+            "lstm": [LSTM(2 * model.width)] * 2,
+            "memory": [Memory(model.heads, model.head_size, model.head_size)] * 2,
+        }
+
+    def cells(self, config: ConfigDict) -> list[Cell]:
+        sequence.require_counts(config, ["eval.sequences", "eval.lengths"])
+        task = S5(config.task.T, config.task.stream, config.train.smoothing)
+        stages = [(end, dataclasses.replace(task, **fields)) for end, fields in CURRICULUM]
+        return [
+            Cell(
+                arm,
+                Backbone(task.vocabulary, config.model.width, mixers),
+                task,
+                sequence.recipe_of(config.train),
+                conditions={"stream": task.stream},
+                curriculum=stages if config.train.curriculum else (),
+                optional=arm == "memory",
+            )
+            for arm, mixers in self.layers(config.model).items()
+        ]
+
+    def measure(self, trained: Trained) -> Iterator[Row]:
+        """Every arm is causal, so one pass at the greatest length serves them all."""
+        asked = trained.config.eval
+        task = S5(max(asked.lengths), trained.config.task.stream)
+        accuracy = mean_scores(trained, task, asked.sequences)["accuracy"]
+        for T in sorted(set(asked.lengths)):
+            yield {"metric": "accuracy", "value": accuracy[T - 1], "T": T}
+
+    def figures(self, results: Results) -> Iterator[Figure]:
+        drawing, (lines, grid) = canvas(2, width=11)
+        bands_by_arm(lines, results.rows, "accuracy", "T", colours(results.rows["arm"]))
+        lines.axhline(PASS_MARK, color="grey", lw=0.8, ls=":")
+        drawing.legend(loc="outside left upper")
+        rows = select(results.rows, metric="accuracy")
+        means = rows.pivot_table("value", "arm", "T", sort=False)
+        grid.imshow(means, vmin=0, vmax=1.6, cmap="Greens", aspect="auto")
+        for (row, column), value in np.ndenumerate(means):
+            grid.text(column, row, f"{value:.2f}", ha="center", va="center")
+        grid.set_xticks(range(means.shape[1]), map(str, means.columns))
+        grid.set_yticks(range(len(means)), means.index)
+        grid.set(xlabel="T")
+        caption = "Accuracy at position T: the mean, in a band that spans the seeds."
+        yield Figure("tracking", caption, drawing)
+
+
+STUDY = S5Study()

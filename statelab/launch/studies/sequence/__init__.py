@@ -1,0 +1,45 @@
+"""What the studies of the sequence backbone share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from statelab.launch.errors import require_known
+from statelab.launch.recipe import SCHEDULES, Recipe
+from statelab.launch.study import Study
+
+HYBRID_PAPER = "“Capability from Access Structure, Not Scale”, arXiv:2607.14144"
+
+
+class SequenceStudy(Study):
+    """A study whose cells all hold a `Backbone`."""
+
+
+def hybrid_training(steps: int, lr: float) -> dict[str, Any]:
+    """The `train` section of the hybrid paper's experiments."""
+    recipe = Recipe(batch=256, steps=steps, lr=lr, warmup=round(0.03 * steps), weight_decay=0.01)
+    return vars(recipe) | {"schedule": "one_cycle", "curriculum": False}
+
+
+def quick_training(preset: str, batch: int, steps: int, lr: float) -> dict[str, Any]:
+    """The `train` section of the `cpu` and `smoke` presets."""
+    recipe = Recipe("muon", batch, steps, lr, warmup=50, decay=0.4, weight_decay=0.03, b2=0.98)
+    if preset == "smoke":
+        recipe = Recipe("adam", batch=2, steps=4)
+    return vars(recipe) | {"schedule": "linear", "curriculum": preset != "smoke"}
+
+
+def recipe_of(train: ConfigDict) -> Recipe:
+    require_known("schedule", train.schedule, SCHEDULES)
+    if not 0 <= train.get("smoothing", 0) < 1:
+        raise ValueError(f"train.smoothing must be at least 0 and below 1, not {train.smoothing}")
+    return SCHEDULES[train.schedule](**{name: train[name] for name in vars(Recipe())})
+
+
+def require_counts(config: ConfigDict, keys: Iterable[str]) -> None:
+    """Each key holds a positive whole number, or a list of one or more."""
+    for key in keys:
+        values = config[key] if isinstance(config[key], tuple) else (config[key],)
+        if not values or not all(type(value) is int and value > 0 for value in values):
+            raise ValueError(f"{key} must be whole and at least 1, not {config[key]}")

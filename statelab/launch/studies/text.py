@@ -1,0 +1,108 @@
+"""Study `text`: what a share of attention layers buys on real text, and what its cache costs."""
+
+from collections.abc import Iterator
+from typing import cast
+
+import jax
+import pandas as pd
+from ml_collections import ConfigDict
+
+from ssm_hybrid.mixers import Attention, Delta, Mixer
+from ssm_hybrid.model import Backbone
+from ssm_hybrid.stream import state_bytes
+from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, select
+from statelab.launch.analysis.plots import canvas
+from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.studies import sequence
+from statelab.launch.studies.sequence.measuring import mean_scores
+from statelab.launch.study import Cell, Row, Trained
+from statelab.tasks.text import Source, Text
+
+PERIOD = 4  # the hybrid's last layer of each four is attention
+ARMS = ("state", "hybrid", "attention")
+
+
+def ranking(rows: pd.DataFrame) -> Verdict:
+    bits = {arm: by_seed(rows, arm, "bits_per_byte") for arm in ARMS}
+    if any(values.isna().any() for values in bits.values()):
+        raise Vacuous("a seed diverged")
+    best, second, _ = sorted(bits, key=lambda arm: bits[arm].mean())
+    costs = {arm: by_seed(rows, arm, "cache_bytes_per_token").max() for arm in ARMS}
+    detail = ", ".join(f"{arm} {bits[arm].mean():.3f} at {costs[arm]:,.0f} bytes" for arm in ARMS)
+    apart = len(bits[best]) > 1 and bits[best].max() < bits[second].min()
+    return Verdict(best if apart else "TIE", detail)
+
+
+class TextStudy(sequence.SequenceStudy):
+    name = "text"
+    title = "Shares of attention on real text"
+    claims = (
+        Claim(
+            "Fewest bits per byte",
+            ranking,
+            "An arm leads if each of its seeds beats each of the runner-up's, on held-out text",
+        ),
+    )
+
+    def config(self, preset: str) -> ConfigDict:
+        """No paper fixes this protocol; `paper` is a size for an accelerator."""
+        config = ConfigDict(
+            {
+                "task": {"path": "", "tfds": "", "field": "text", "context": 256},
+                "model": {"width": 80, "layers": 4, "heads": 2},
+                "train": sequence.quick_training(preset, batch=8, steps=800, lr=1e-2),
+                "eval": {"windows": 1024},
+            }
+        )
+        del config.train["curriculum"]
+        if preset == "paper":
+            config.task.context = 1024
+            config.model.update(width=320, layers=8, heads=4)
+            config.train.update(batch=32, steps=2000, lr=3e-3)
+        if preset == "smoke":
+            config.task.context, config.eval.windows = 8, 2
+            config.model.update(width=20, heads=1)
+        return config
+
+    def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
+        """Each arm's mixers. A subclass adds an arm here."""
+        # Five matrices of four fifths the width match attention's four.
+        size = round(0.8 * model.width / model.heads)
+        delta = Delta(model.heads, size, size, gated=True)
+        index = Attention(model.heads, convolution=True)
+        mixed = [index if layer % PERIOD == PERIOD - 1 else delta for layer in range(model.layers)]
+        return dict(zip(ARMS, ([delta] * model.layers, mixed, [index] * model.layers), strict=True))
+
+    def cells(self, config: ConfigDict) -> list[Cell]:
+        sequence.require_counts(config, ["task.context", "model.heads", "eval.windows"])
+        if config.model.layers % PERIOD:
+            raise ValueError(f"model.layers must be a multiple of {PERIOD}, for a share of 1/4")
+        asked, recipe = config.task, sequence.recipe_of(config.train)
+        task = Text(Source(asked.path, asked.tfds, asked.field).opened(), asked.context)
+        return [
+            Cell(arm, Backbone(task.vocabulary, config.model.width, mixers), task, recipe)
+            for arm, mixers in self.layers(config.model).items()
+        ]
+
+    def measure(self, trained: Trained) -> Iterator[Row]:
+        model = cast(Backbone, trained.model)
+        held_out = cast(Text, trained.cell.task).held_out("test")
+        one, two = jax.eval_shape(lambda: (model.empty(1, 1), model.empty(1, 2)))
+        growth = sum(state_bytes(two).values()) - sum(state_bytes(one).values())
+        measured = mean_scores(trained, held_out, trained.config.eval.windows)
+        measured["cache_bytes_per_token"] = growth
+        yield from ({"metric": name, "value": value} for name, value in measured.items())
+
+    def figures(self, results: Results) -> Iterator[Figure]:
+        drawing, (axes,) = canvas()
+        for arm, rows in results.rows.groupby("arm", sort=False):
+            cost, bits = (
+                select(rows, metric=m)["value"] for m in ("cache_bytes_per_token", "bits_per_byte")
+            )
+            axes.plot(cost, bits, "o", ms=4, label=arm)
+        axes.set(xlabel="cache bytes a token", ylabel="held-out bits per byte")
+        drawing.legend(loc="outside right upper")
+        yield Figure("text", "Quality against the cost of the cache; a dot for each seed.", drawing)
+
+
+STUDY = TextStudy()

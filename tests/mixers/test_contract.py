@@ -1,0 +1,66 @@
+"""One contract for every mixer, a user's own among them."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ssm_hybrid.mixers import LSTM, Attention, Delta, Diagonal, FastVector, FastWeight, Mixer
+from ssm_hybrid.model import Backbone
+from ssm_hybrid.stream import Stream, state_bytes
+
+
+class RunningSum(Mixer):
+    @nn.nowrap
+    def empty(self, batch, width, length):
+        return {"sum": jnp.zeros((batch, width))}
+
+    @nn.compact
+    def __call__(self, x, state=None):
+        sums = jnp.cumsum(nn.Dense(x.shape[-1])(x), axis=1) + (
+            state["sum"][:, None] if state else 0
+        )
+        return jnp.tanh(sums / 4), {"sum": sums[:, -1]}
+
+
+MIXERS = {
+    "delta": Delta(2, 8, 6),
+    "gated product": Delta(1, 8, 8, factors=2, gated=True),
+    "diagonal": Diagonal(12),
+    "lstm": LSTM(12),
+    "attention": Attention(2),
+    "convolved attention": Attention(2, rotary=False, convolution=True),
+    "window": Attention(2, window=5),
+    "sinks and window": Attention(2, window=4, sinks=3),
+    "fast weight": FastWeight(8, anchor=0.5),
+    "fast vector": FastVector(8),
+    "user's own": RunningSum(),
+}
+TOKENS = np.random.default_rng(0).integers(0, 20, (2, 23))
+
+
+@pytest.mark.parametrize("mixer", MIXERS.values(), ids=MIXERS)
+def test_pieces_and_streams_give_the_logits_of_the_whole(mixer, unoptimised):
+    model = Backbone(20, 8, [mixer])
+    (whole, after), variables = jax.jit(model.init_with_output)(jax.random.key(1), TOKENS)
+
+    @jax.jit
+    def in_two(variables):
+        first, states = model.apply(variables, TOKENS[:, :2])
+        return first, model.apply(variables, TOKENS[:, 2:], states, keep=9)[0]
+
+    first, last = in_two(variables)
+    np.testing.assert_allclose(first, whole[:, :2], atol=2e-5)
+    np.testing.assert_allclose(last, whole[:, -9:], atol=2e-5)
+
+    stream = Stream(model, variables, batch=2, block=7)
+    stream._reserve(23)
+    streamed = [stream.feed(piece, every=True) for piece in np.split(TOKENS, [1, 10, 11], axis=1)]
+    np.testing.assert_allclose(np.concatenate(streamed, axis=1), whole, atol=2e-5)
+
+    # The state matters: without it, the later logits differ.
+    forgetful = Stream(model, variables, batch=2, block=7)
+    forgetful._reserve(23)
+    assert np.abs(forgetful.feed(TOKENS[:, -1:], every=True) - whole[:, -1:]).max() > 1e-3
+    assert state_bytes(after).items() <= state_bytes(model.empty(2, 23)).items()
