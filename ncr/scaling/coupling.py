@@ -90,8 +90,10 @@ def local(
     windows = []
     for centre in np.unique(np.linspace(0, len(depths) - 1, count).round().astype(int)):
         first, last = depths[max(centre - side, 0) : centre + side + 1][[0, -1]].tolist()
+        part = curve.where((first <= curve.depths) & (curve.depths <= last))
         try:
-            beta = estimator(curve.where((first <= curve.depths) & (curve.depths <= last)))
+            # Counted from its own start, a window need not extrapolate back to depth 1.
+            beta = estimator(Curve(part.depths - first + 1, part.values, part.seeds))
         except CannotFit:
             beta = np.nan
         windows.append(Local(first, last, beta))

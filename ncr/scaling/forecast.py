@@ -61,8 +61,8 @@ class Forecast:
             later.require(3, 2)
             later.require_positive_depths()
             later.require_positive_values()
-        except CannotFit as reason:
-            return Score("not evaluable", f"the later window: {reason}")
+        except CannotFit as refusal:
+            return Score("not evaluable", f"the later window: {refusal}")
         if (expected := self(later.depths)).min() <= 0:
             return Score("not evaluable", "the forecast falls to 0, where it has no exponent")
 

@@ -105,7 +105,8 @@ def _split(lines: list[Line], x: str | None) -> tuple[list[str], list[Line], lis
 
 
 def _columns(header: list[str], body: list[Line], wanted: dict[str, str | None]) -> dict[str, int]:
-    keys, columns = [_key(name) for name in header], {}
+    keys = [_key(name) for name in header]
+    columns: dict[str, int] = {}
 
     def choose(role: str, names: Sequence[str], among: Sequence[str] = keys) -> None:
         found = [i for i, key in enumerate(among) if key in names and i not in columns.values()]

@@ -10,6 +10,7 @@ import matplotlib
 import matplotlib.figure
 import numpy as np
 from etils import epath
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from ncr.scaling.curve import Curve
@@ -39,17 +40,17 @@ def draw(
     down, image = math.ceil(len(source.curves) / across), io.BytesIO()
     with matplotlib.rc_context({"text.parse_math": False}):  # names may hold dollar signs
         size = (2 + 4.5 * across, 0.4 + 3.6 * down)
-        drawing, handles = matplotlib.figure.Figure(figsize=size, layout="constrained"), {}
+        drawing = matplotlib.figure.Figure(figsize=size, layout="constrained")
+        handles: dict[str, Artist] = {}
         for place, (group, curve) in enumerate(source.curves.items(), start=1):
             axes = drawing.add_subplot(down, across, place)
             axes.set(title=group, xlabel=source.x, ylabel=source.y)
             _panel(axes, curve, rankings.get(group), forecasts.get(group))
-            handles |= {
-                label: h for h, label in zip(*axes.get_legend_handles_labels(), strict=True)
-            }
+            drawn, labels = axes.get_legend_handles_labels()
+            handles |= zip(labels, drawn, strict=True)
         if handles:
-            title = "solid: best or tied"
-            drawing.legend(handles.values(), handles, loc="outside right upper", title=title)
+            shown = list(handles.values())
+            drawing.legend(handles=shown, loc="outside right upper", title="solid: best or tied")
         drawing.savefig(
             image, format=path.suffix[1:].lower(), dpi=120, metadata={"Creator": CREATOR}
         )
@@ -73,7 +74,7 @@ def _panel(axes: Axes, curve: Curve, ranking: Ranking | None, forecast: Forecast
     depths = spacing(curve.depths[0], curve.depths[-1], 300)
     for fit in reversed(ranking.fits):
         style = {"lw": 1.6} if fit.name in ranking.tied else {"lw": 0.8, "ls": "--"}
-        axes.plot(depths, fit(depths), color=COLOURS[fit.name], label=fit.name, **style)  # type: ignore[arg-type]
+        axes.plot(depths, fit(depths), color=COLOURS[fit.name], label=fit.name, **style)
     if forecast:
         later = depths[depths >= forecast.window[1]]
         low, high = np.quantile(forecast(later, forecast.draws), [0.025, 0.975], axis=0)

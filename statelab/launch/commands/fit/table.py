@@ -15,7 +15,8 @@ from etils import epath
 
 from statelab.launch.errors import InputError
 
-MAX_BYTES = 50_000_000
+MAX_BYTES = 30_000_000
+MAX_LINES = 400_000
 MISSING = frozenset(["", "-", "na", "n/a", "#n/a", "nan", "null", "none"])
 _SAMPLED_LINES = 100
 _GROUPING = {".": ", '’", ",": ". '’"}  # what may part thousands, for each decimal mark
@@ -44,6 +45,8 @@ def read_lines(path: epath.Path) -> tuple[list[Line], str]:
     if decoded is None or "\0" in str(decoded):
         raise InputError(f"{path} is not text; save the table as CSV")
     text = unicodedata.normalize("NFKC", str(decoded)).replace("−", "-")
+    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+        raise InputError(f"{path} is longer than the limit of {MAX_LINES:,} lines")
     lines = [line.strip(" \n") + "\n" for line in io.StringIO(text, newline=None)]
     sample = itertools.islice((line[:2000] for line in lines if line.strip()), _SAMPLED_LINES)
     unpadded = re.sub(r" *([,;\t|]) *", r"\1", "".join(sample))

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from ncr.arms import Arm
+from ncr.arms import Arm, Depths
 from ncr.scaling.curve import CannotFit, Curve
 from ncr.scaling.forecast import Forecast
 from ncr.scaling.ranking import rank
 from statelab.launch.studies.ncr.instruments import write
 from statelab.launch.study import Row, Trained
-from statelab.tasks.cycle import KCycle, cosine
+from statelab.tasks.cycle import Episode, KCycle, cosine
 
 BLOCKS = 8  # of episodes; each is one repeat of the whole curve
 WINDOWS = ("near", "far")
@@ -59,16 +59,17 @@ def measure(trained: Trained) -> Iterator[Row]:
 def read_errors(trained: Trained, depths: Sequence[int], purpose: str) -> Curve:
     """Each purpose draws its own episodes, so that no record serves both to fit and to score."""
     task = cast(KCycle, trained.cell.task)
-    task = dataclasses.replace(task, depths=tuple(depths), exhaustive=False)
+    # A target depends only on h mod K, so one compiled task serves every window.
+    residues = dataclasses.replace(task, depths=tuple(range(1, task.K + 1)), exhaustive=False)
     keys = jax.random.split(trained.key(purpose), (BLOCKS, trained.config.eval.episodes // BLOCKS))
-    errors = [_errors(trained.model, task, trained.variables, block) for block in keys]
-    return Curve.of(
-        np.tile(depths, BLOCKS), np.ravel(errors), np.repeat(range(BLOCKS), len(depths))
-    )
+    written = (write(trained.model, residues, trained.variables, block) for block in keys)
+    errors = [_errors(trained.model, tuple(depths), trained.variables, *pair) for pair in written]
+    blocks = np.repeat(range(BLOCKS), len(depths))
+    return Curve.of(np.tile(depths, BLOCKS), np.ravel(errors), blocks)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _errors(arm: Arm, task: KCycle, variables: Any, keys: Array) -> Array:
-    batch, state = write(arm, task, variables, keys)
-    reads = arm.apply(variables, state, batch.queries, task.depths, method="read")
-    return (1 - cosine(cast(Array, reads), batch.targets)).mean(axis=(0, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _errors(arm: Arm, depths: Depths, variables: Any, batch: Episode, state: Array) -> Array:
+    reads = arm.apply(variables, state, batch.queries, depths, method="read")
+    targets = batch.targets[:, (np.array(depths) - 1) % batch.targets.shape[1]]
+    return (1 - cosine(cast(Array, reads), targets)).mean(axis=(0, 2))

@@ -1,0 +1,186 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from statelab.launch.analysis.seals import SealError
+from statelab.launch.commands.fit import curves, fit
+from statelab.launch.errors import InputError
+
+DEPTHS = np.repeat([1, 2, 3, 5, 8, 13, 21, 34, 55, 89, 144, 1233], 2)
+VALUES = 2 * (1 + (DEPTHS - 1) / 6) ** 1.5 * np.random.default_rng(0).lognormal(0, 0.01, 24)
+ROWS = [f"{depth},{value:.4f}\n" for depth, value in zip(DEPTHS, VALUES, strict=True)]
+CLEAN = "depth,value\n" + "".join(ROWS)
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "curve.csv"
+
+
+@pytest.fixture
+def run(file):
+    def run(content, *options, as_json=True):
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        flags = ["--json", "--no-plot"] if as_json else []
+        result = CliRunner().invoke(fit, [str(file), *flags, *options], catch_exceptions=False)
+        return json.loads(result.stdout) if as_json else result.stdout
+
+    return run
+
+
+def test_a_table_gives_its_law(run):
+    (found,) = run(CLEAN, "--gamma", "0.5", "0.45", "0.55")["curves"]
+    assert found["tied"] == ["shifted-power"]
+    beta = found["coupling"]["beta"]
+    assert 0.3 < beta["low"] < 1 / 3 < beta["high"] < 0.36
+    assert found["coupling"]["ceiling"]["label"] == "holds"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        GERMAN,
+        GERMAN.replace("1233", "1.233"),
+        GERMAN.replace(";", "\t").encode("utf-16"),
+        f"Größe, März 2026;\n\n{GERMAN}".encode("cp1252"),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r"),
+        "Results; run 7\nExported,2026-01-02\nWindow,1,1233\n\n" + CLEAN,
+        CLEAN.replace("\n", "\n\n").replace("\n5,", "\n,\n5,"),
+        CLEAN.replace("depth,value", " DEPTH , Value (points)"),
+        CLEAN.replace("depth,value", "Rounds,Elo"),
+        "depth,value\n" + "".join(reversed(ROWS)),
+        "# " + CLEAN.replace(",", "   "),
+        "".join(ROWS),
+        "".join(f'"{y}","{x}"\n' for x, y in (row.split(",") for row in CLEAN.split())),
+    ],
+    ids=lambda saved: repr(saved[:24]),
+)
+def test_a_table_as_people_save_it_gives_the_clean_result(run, saved):
+    assert run(saved)["curves"] == run(CLEAN)["curves"]
+
+
+def test_lines_that_are_left_out_are_named(run):
+    found = run(CLEAN + "2000,NA\n3000,\nSource: me,\n")
+    assert found["curves"] == run(CLEAN)["curves"]
+    assert found["notes"] == [
+        "Left out, with no value: line 26, 27.",
+        "Left out, with no depth: line 28.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("depth\tvalue\n1\t900\n2\t1,200\n", [], "line 3: '1,200' could be 1200 or 1.2"),
+        ("depth;value\n1;0,5\n2;0.7\n", [], "'0,5' on line 2 and '0.7' on line 3"),
+        (CLEAN + "2000,7,5\n", [], "line 26 has more cells"),
+        (CLEAN + "2000,about 7\n", [], "line 26: 'about 7' is not a finite number"),
+        (CLEAN + "2000,1e999\n", [], "line 26: '1e999' is not a finite number"),
+        ("depth,a,b\n1,2,3\n", [], "give --y, from: depth, a, b"),
+        ("depth,error,loss\n1,2,3\n", [], "'error' and 'loss' could each be --y"),
+        (CLEAN, ["--y", "valu"], "did you mean 'value'"),
+        (CLEAN, ["--x", "value", "--y", "value"], "two roles"),
+        ("depth,value\n1,2\n2,3\n3,5\n", [], "too few points"),
+        (CLEAN, ["--seal-before", "2"], "before depth 2: too few points"),
+        (CLEAN, ["--family", "power"], "needs --seal-before"),
+        (CLEAN + "0,1\n", ["--seal-before", "50", "--family", "power"], "has depth 0"),
+        (CLEAN, ["--gamma", "1", "0.5", "2"], "γ must lie in"),
+        (CLEAN, ["--gamma", "0.5", "0.4", "0.6", "--observable", "error"], "needs a capability"),
+        (b"PK\3\4" + bytes(range(256)), [], "is not text"),
+        ("", [], "has no columns"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_bad_input_is_named_and_leaves_nothing(run, file, content, options, message):
+    with pytest.raises(InputError, match=message):
+        run(content, *options)
+    assert list(file.parent.iterdir()) == [file]
+
+
+def test_limits_and_the_decimal_option(run, file, monkeypatch):
+    file.write_text("depth\tvalue\n1\t900\n2\t1,200\n")
+    for mark, value in {".": 1200, ",": 1.2}.items():
+        assert curves.read_curves(str(file), {"x": None}, mark).curves[""].values[1] == value
+    monkeypatch.setattr(curves, "MAX_ROWS", 10)
+    with pytest.raises(InputError, match="24 rows; the limit is 10"):
+        run(CLEAN)
+
+
+def test_groups_are_fitted_apart_and_seeds_together(run):
+    lines = [f"{model},{i % 2},{row}" for model in "ab" for i, row in enumerate(ROWS)]
+    found = run("Model,Seed,depth,value\n" + "".join(lines) + "c,0,1,1\n")["curves"]
+    assert [(c["group"], c["seeds"], c.get("best")) for c in found] == [
+        ("Model=a", 2, "shifted-power"),
+        ("Model=b", 2, "shifted-power"),
+        ("Model=c", 1, None),
+    ]
+    assert "too few points" in found[2]["not_computed"]["ranking"]
+
+
+def test_tidy_results_split_by_conditions_but_not_by_labels_of_depth(run):
+    lines = [
+        f"ncr,{i % 2},{K},{metric},{value},{depth},{depth % 2},{read}\n"
+        for K in (8, 12)
+        for metric, read in (("cos", ""), ("seconds", "fast"), ("seconds", "loop"))
+        for i, (depth, value) in enumerate(zip(DEPTHS, VALUES, strict=True))
+    ]
+    table = "arm,seed,K,metric,value,h,residue,read\nncr,0,8,parameters,9,,,\n" + "".join(lines)
+    assert [c["group"] for c in run(table)["curves"]] == ["arm=ncr, K=12", "arm=ncr, K=8"]
+    assert [c["rows"] for c in run(table, "--y", "seconds")["curves"]] == [24] * 4
+
+
+def test_three_error_rates_give_the_published_exponents_and_no_beta(run):
+    points = {743.11: 5, 793.63: 4, 1765.41: 3}
+    table = "tokens,accuracy\n" + "".join(f"{t},{1 - wrong / 54}\n" for t, wrong in points.items())
+    (found,) = run(table, "--complement")["curves"]
+    exponents = found["suppression"]["endpoint"], found["suppression"]["regression"]
+    assert exponents == pytest.approx((0.5904, 0.4932), abs=1e-4)
+    assert "coupling" not in found
+
+
+def test_a_forecast_is_sealed_before_its_data_exist_and_then_holds(run, file):
+    early, options = "depth,value\n" + "".join(ROWS[:16]), ["--seal-before", "50"]
+    first = run(early, *options)
+    assert first["curves"][0]["forecast"]["label"] == "not evaluable"
+    seal = file.parent / "curve.seal-50.json"
+    sealed = seal.read_text()
+
+    assert run(GERMAN, *options)["curves"][0]["forecast"]["label"] == "supported"
+    flat = run(early + "55,50\n89,51\n144,50\n233,52\n", *options)
+    assert flat["curves"][0]["forecast"]["label"] == "refuted"
+    assert flat["seal"] == first["seal"] | {"new": False}
+
+    with pytest.raises(SealError, match=r"sealed with --tolerance 0\.1"):
+        run(CLEAN, *options, "--tolerance", "2")
+    with pytest.raises(SealError, match="other rows before depth 50"):
+        run(CLEAN + "4,3\n", *options)
+    assert seal.read_text() == sealed
+    seal.write_text(sealed.replace('"tolerance": 0.1', '"tolerance": 2.0'))
+    with pytest.raises(SealError, match="edited"):
+        run(CLEAN, *options)
+
+
+def test_text_and_figure_keep_names_as_text_and_replace_only_their_own(run, file):
+    table = CLEAN.replace("value", r"[bold]$\oops$")
+    for _ in range(2):
+        text = run(table, "--seal-before", "50", as_json=False)
+    assert r"[bold]$\oops$ against depth" in text
+    assert "Forecast by shifted-power: supported" in text
+    figure = file.with_suffix(".fit.png")
+    assert figure.read_bytes().startswith(b"\x89PNG")
+    figure.write_text("mine")
+    with pytest.raises(InputError, match="was not drawn by"):
+        run(table, as_json=False)
+    assert figure.read_text() == "mine"
+
+
+def test_the_command_loads_neither_jax_nor_pandas():
+    code = "import sys, statelab.launch.commands.fit.steps; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"jax", "pandas", "matplotlib", "scipy.stats"} & set(loaded)
