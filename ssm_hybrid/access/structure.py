@@ -28,6 +28,12 @@ class Layer:
     window_bytes: int = 0  # of a sliding window, once it is full
     window_token_bytes: int = 0  # what each token adds to the window until then
 
+    @property
+    def compresses(self) -> bool:
+        """Attention whose inputs pass a short convolution keeps a `tail`, and is still no state."""
+        attends = self.token_bytes or self.window_bytes
+        return any(name != "tail" or not attends for name in self.state)
+
 
 @dataclasses.dataclass(frozen=True)
 class Access:
@@ -66,7 +72,8 @@ class Access:
     @property
     def access_class(self) -> str:
         if self.global_layers:
-            return "access-complete" if self.state_bytes else "pure-index"
+            both = any(layer.compresses for layer in self.layers)
+            return "access-complete" if both else "pure-index"
         return "local-index" if self.window_bytes else "pure-compressive"
 
     def cache_bytes(self, length: int) -> int:

@@ -56,8 +56,9 @@ def access_of_arms(study: Study, workdirs: Sequence[Workdir]) -> dict[str, Acces
     """Each arm's access structure; or, where an arm's cells differ in it, each cell's."""
     found: dict[str, list[tuple[dict, Access]]] = collections.defaultdict(list)
     for manifest in (workdir.manifest() for workdir in workdirs):
+        preset = flatten(study.config(manifest.preset))  # for keys that are newer than the workdir
         for point, entries in itertools.groupby(manifest.cells, lambda entry: entry.point):
-            settings = manifest.config | point
+            settings = preset | manifest.config | point
             wanted = [(entry.arm, entry.conditions) for entry in entries]
             for cell in study.cells(unflatten(settings)):
                 conditions = flatten(cell.conditions)

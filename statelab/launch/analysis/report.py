@@ -5,7 +5,7 @@ import dataclasses
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import matplotlib
@@ -18,6 +18,9 @@ from statelab.launch.analysis.results import Figure, Results, pick_best
 from statelab.launch.files import to_json, write_file, write_json
 from statelab.launch.store import describe, folder_name
 from statelab.launch.terminal import print_table, stdout
+
+if TYPE_CHECKING:
+    from ssm_hybrid.access.table import Table
 
 Draw = Callable[[Results], Iterable[Figure]]
 
@@ -53,6 +56,7 @@ def build_report(
     claims: Sequence[Claim],
     draw: Draw,
     compared: Sequence[str],
+    access: "Table",
     departures: list[str],
     folder: epath.Path,
 ) -> Report:
@@ -81,6 +85,7 @@ def build_report(
     page = templates.get_template("report.html.jinja").render(
         title=title,
         images=images,
+        access=access,
         heading=_heading,
         **findings,
     )

@@ -1,12 +1,16 @@
 """Study `ncr`: train at depths 1 to 3, seal a prediction, then read far deeper."""
 
+import functools
 import types
 from collections.abc import Iterable
 
+import jax
+import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from ncr.arms import CMLP, FWM, NCR, TRAINED_DEPTHS, LoopedVec
+from ncr.arms import CMLP, FWM, NCR, TRAINED_DEPTHS, Arm, LoopedVec
 from ncr.encoder import EncoderConfig
+from ssm_hybrid.access import Access, Layer, Size
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.recipe import Recipe
 from statelab.launch.studies.ncr import claims, figures, instruments
@@ -81,6 +85,20 @@ class NCRStudy(Study):
 
     def figures(self, results: Results) -> Iterable[Figure]:
         return figures.draw(results)
+
+    def access(self, cell: Cell) -> Access | None:
+        """The read sees only what `write` returns; a token is one pair."""
+        if not isinstance(arm := cell.model, Arm):
+            return super().access(cell)
+        pair = jax.ShapeDtypeStruct((1, 1, arm.d), jnp.float32)
+        write = functools.partial(arm.init_with_output, method="write")
+        # No query is asked yet. An arm that then writes nothing needs the pairs themselves later.
+        unasked = jax.ShapeDtypeStruct((1, 0, arm.d), jnp.float32)
+        key = jax.eval_shape(jax.random.key, 0)
+        state, _ = jax.eval_shape(write, key, pair, pair, unasked)
+        kept = Layer({"operator": Size(state.size, state.dtype.itemsize)})
+        pairs = Layer(token_bytes=2 * pair.size * pair.dtype.itemsize)
+        return Access(type(arm).__name__, [kept if state.size else pairs])
 
 
 STUDY = NCRStudy()
