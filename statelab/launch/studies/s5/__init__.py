@@ -21,12 +21,11 @@ from statelab.launch.studies.sequence.measuring import mean_scores
 from statelab.launch.study import Cell, Row, Trained
 from statelab.tasks.s5 import S5
 
-# The share of the steps at which each stage ends, and the fields of the task that it changes.
-CURRICULUM: list[tuple[float, dict[str, Any]]] = [
-    (0.15, {"scored": 4.0}),
-    (0.3, {"scored": 8.0}),
-    (0.45, {"scored": 16.0}),
-]
+# The share of the steps at which each stage ends, the positions scored, and the share of swaps.
+CURRICULA = {
+    "swap": [(0.15, 4, 1.0), (0.3, 8, 1.0), (0.4, 16, 1.0)],
+    "general": [(0.1, 4, 1.0), (0.17, 8, 1.0), (0.3, 8, 0.8), (0.42, 8, 0.5), (0.55, 16, 0.2)],
+}
 
 
 class S5Study(sequence.SequenceStudy):
@@ -77,7 +76,10 @@ class S5Study(sequence.SequenceStudy):
     def cells(self, config: ConfigDict) -> list[Cell]:
         sequence.require_counts(config, ["eval.sequences", "eval.lengths"])
         task = S5(config.task.T, config.task.stream, config.train.smoothing)
-        stages = [(end, dataclasses.replace(task, **fields)) for end, fields in CURRICULUM]
+        stages = [
+            (end, dataclasses.replace(task, scored=float(scored), swap_share=share))
+            for end, scored, share in CURRICULA[task.stream]
+        ]
         return [
             Cell(
                 arm,
