@@ -1,0 +1,62 @@
+"""A matrix memory under any write rule of `ssm_hybrid.memory`."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import logit
+
+from ssm_hybrid.layers import ShortConvolution, empty_tail, linear, projections, unit
+from ssm_hybrid.memory import Gated, MatrixMemory, Rule
+from ssm_hybrid.memory.rules import SHARES
+from ssm_hybrid.mixers.base import Mixer, State
+
+
+class Memory(Mixer):
+    """Each token offers `rule` a pair, then reads Mq through a gate.
+
+    Every coefficient of the rule is a learned function of the token, centred on its given value:
+    `forget` and `momentum` stay within [0, 1], and the rest between 0 and twice that value. The
+    default gate is smooth, so that its threshold has a gradient.
+    """
+
+    heads: int = 2
+    key_size: int = 16
+    value_size: int = 16
+    rule: Rule = Gated(sharpness=2.0)
+
+    def __post_init__(self) -> None:
+        self.require_positive("heads", "key_size", "value_size")
+        jax.eval_shape(lambda: self.empty(1, 1, 1))  # checks the rule against the sizes
+        super().__post_init__()
+
+    @nn.nowrap
+    def empty(self, batch: int, width: int, length: int) -> State:
+        head = MatrixMemory(self.rule).empty(self.key_size, self.value_size)
+        heads = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, self.heads, *x.shape)), head)
+        return heads | {"tail": empty_tail(batch, width)}
+
+    @nn.compact
+    def __call__(self, x: Array, state: State | None = None) -> tuple[Array, State]:
+        batch, length, width = x.shape
+        heads = dict(state or self.empty(batch, width, length))
+        x, tail = ShortConvolution(name="convolution")(x, heads.pop("tail"))
+        centres, layout = jax.tree.flatten_with_path(self.rule)
+        H, K, V = self.heads, self.key_size, self.value_size
+        q, k, v, gate, shifts = projections(x, (H, K), (H, K), (H, V), (H * V,), (len(centres), H))
+        shifts += self.param("bias", nn.initializers.zeros, (len(centres) * H,)).reshape(-1, H)
+        coefficients = [
+            nn.sigmoid(logit(float(centre)) + shift)
+            if path[-1].name in SHARES
+            else 2 * centre * nn.sigmoid(shift)
+            for (path, centre), shift in zip(centres, jnp.unstack(shifts, axis=2), strict=True)
+        ]
+
+        def head(state: State, rule: Rule, k: Array, v: Array, q: Array) -> tuple:
+            return MatrixMemory(rule).scan(state, k, v, q)[:2]
+
+        each_head = jax.vmap(head, in_axes=(0, 1, 1, 1, 1), out_axes=(0, 1))
+        rule = jax.tree.unflatten(layout, coefficients)
+        heads, read = jax.vmap(each_head)(heads, rule, unit(k), v, unit(q))
+        gated = read.reshape(gate.shape) * nn.silu(gate)
+        return linear(gated, width, "output"), heads | {"tail": tail}
