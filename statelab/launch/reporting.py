@@ -65,7 +65,7 @@ def access_of_arms(study: Study, workdirs: Sequence[Workdir]) -> dict[str, Acces
                 if (cell.arm, conditions) in wanted and (access := study.access(cell)):
                     columns = conditions | without_conditions(settings, conditions)
                     found[cell.arm].append((columns, access))
-    named = {}
+    named: dict[str, Access] = {}
     for arm, cells in found.items():
         first, same = cells[0]
         keys = [key for key in first if any(other.get(key) != first[key] for other, _ in cells)]

@@ -65,7 +65,7 @@ class PlantedFacts:
         room = length - len(self.start) - len(facts) - len(question)
         if room < 0:
             raise ValueError(f"{load} facts and a question take more than {length} tokens")
-        filler, split = self._filler_from(first, room), round(depth * room)
+        filler, split = self._filler_from(int(first), room), round(depth * room)
         prompt = [*self.start, *filler[:split], *facts, *filler[split:], *question]
         return prompt, self.values[words[asked]]
 

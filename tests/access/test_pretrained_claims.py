@@ -1,12 +1,15 @@
 """The rules of Experiment A, on made-up rows in the shape of the `paper` preset."""
 
 import itertools
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
+import statelab
+from statelab.launch.errors import InputError
 from statelab.launch.studies.pretrained import STUDY, claims
 
 SIZES = {
@@ -94,3 +97,9 @@ def test_partial_spearman_against_the_textbook_formula():
 def test_the_paper_preset_lists_the_three_families():
     arms = [cell.arm for cell in STUDY.cells(STUDY.config("paper"))]
     assert [sum(name in arm for arm in arms) for name in ("pythia", "mamba", "rwkv")] == [6, 5, 4]
+
+
+def test_without_the_extra_the_run_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match=r"statelab\[pretrained\]"):
+        statelab.run("pretrained", preset="smoke", workdir=tmp_path)

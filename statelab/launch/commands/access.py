@@ -1,7 +1,9 @@
 """`statelab access`: the access structure of workdirs' arms, configs and hub models."""
 
 import json
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import click
@@ -80,7 +82,10 @@ def _print_census(census: dict[str, Any]) -> None:
         soft_wrap=True,
     )
     tallest = max(20, *rho["counts"].values())
-    bars = [(value, n, "█" * -(-20 * n // tallest)) for value, n in rho["counts"].items()]
+    bars = [
+        (f"{float(Fraction(value)):.3f} = {value}", n, "█" * math.ceil(20 * n / tallest))
+        for value, n in rho["counts"].items()
+    ]
     print_table(["ρ", "Models", ""], bars)
     stdout.print()
     print_table(

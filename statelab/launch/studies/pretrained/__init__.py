@@ -79,14 +79,14 @@ def _check(config: ConfigDict) -> None:
     if config.dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {config.dtype!r}")
     for key, values, kinds, least, most in [
-        ("retrieval.loads", retrieval.loads, [int], 1, len(NAMES)),
-        ("retrieval.lengths", retrieval.lengths, [int], 1, 10**6),
-        ("retrieval.depths", retrieval.depths, [int, float], 0, 1),
-        ("retrieval.instances", [retrieval.instances], [int], 1, 10**6),
-        ("alignment.snippets", [alignment.snippets], [int], 2, 8192),
-        ("alignment.tokens", [alignment.tokens], [int], 1, 10**6),
-        ("alignment.layers", [alignment.layers], [int], 2, 1000),
-        ("alignment.k", [alignment.k], [int], 1, alignment.snippets - 1),
+        ("retrieval.loads", retrieval.loads, (int,), 1, len(NAMES)),
+        ("retrieval.lengths", retrieval.lengths, (int,), 1, 10**6),
+        ("retrieval.depths", retrieval.depths, (int, float), 0, 1),
+        ("retrieval.instances", [retrieval.instances], (int,), 1, 10**6),
+        ("alignment.snippets", [alignment.snippets], (int,), 2, 8192),
+        ("alignment.tokens", [alignment.tokens], (int,), 1, 10**6),
+        ("alignment.layers", [alignment.layers], (int,), 2, 1000),
+        ("alignment.k", [alignment.k], (int,), 1, alignment.snippets - 1),
     ]:
         if not values or not all(type(x) in kinds and least <= x <= most for x in values):
             numbers = "numbers" if float in kinds else "whole numbers"

@@ -9,7 +9,7 @@ from scipy import stats
 from statelab.launch.analysis.claims import Claim, Incomplete, Vacuous, Verdict, select
 from statelab.launch.studies.pretrained import tables
 
-SOURCE = "arXiv:2607.14144, Appendix G.3"
+SOURCE = "arXiv:2607.14144, Appendix G.3, whose corpus is the Pile"
 ALPHA, FEWEST_PAIRS = 0.05, 5
 LEAD, FLAT = 0.30, 0.05
 LEADER, RIVALS = "gpt_neox", ("mamba", "rwkv")
@@ -32,7 +32,8 @@ def scale_trend(rows: pd.DataFrame) -> Verdict:
 def stratification(rows: pd.DataFrame) -> Verdict:
     models, cells = _models(rows), select(tables.accuracies(rows), depth=0.1)
     cells = cells[(cells["N"] >= 16) & (cells["L"] == cells["L"].max())]
-    by_load, leads = cells.pivot(index="N", columns="arm", values="value"), {}
+    by_load = cells.pivot(index="N", columns="arm", values="value")
+    leads: dict[str, float] = {}
     for size, bounds in SIZE_CLASSES.items():
         sized, best = models[models["parameters"].between(*bounds)], {}
         for family in (LEADER, *RIVALS):

@@ -20,8 +20,9 @@ def _loading(name: str) -> Iterator[str]:
     folder = Path(name).expanduser()
     try:
         yield str(folder) if folder.exists() else name
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load {name}: {str(error).strip().splitlines()[0]}") from error
+    except Exception as error:  # the hub, the config and each weight format raise their own kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot load {name}: {reason}") from error
 
 
 def read_config(name: str) -> Any:
@@ -66,15 +67,19 @@ class LanguageModel:
 
     def answer(self, prompts: Sequence[list[int]], answers: Sequence[int]) -> tuple[float, float]:
         """The accuracy over the whole vocabulary, and the answers' mean log-probability."""
-        logits = [self._run(batch, logits_to_keep=1).logits[:, -1] for batch in _batches(prompts)]
-        scores = self._finite(torch.cat(logits).float().log_softmax(-1))
-        accuracy = np.mean(scores.argmax(-1) == answers)
-        return float(accuracy), float(scores[np.arange(len(scores)), answers].mean())
+        logits = (self._run(batch, logits_to_keep=1).logits[:, -1] for batch in _batches(prompts))
+        scores = (row for batch in logits for row in self._finite(batch.float().log_softmax(-1)))
+        scored = [(row.argmax() == a, row[a]) for row, a in zip(scores, answers, strict=True)]
+        accuracy, log_probability = np.mean(scored, axis=0, dtype=float)
+        return accuracy, log_probability
 
     def features(self, texts: Sequence[str], most: int) -> np.ndarray:
         """[layers, texts, width]: the mean over tokens of at most `most` evenly spaced layers."""
         start, means = self.tokenizer.start, []
-        for batch in _batches([start + self.tokenizer.encode(text) for text in texts]):
+        rows = [start + self.tokenizer.encode(text) for text in texts]
+        if self.positions and max(map(len, rows)) > self.positions:
+            raise InputError(f"{self.name} takes {self.positions} tokens; lower alignment.tokens")
+        for batch in _batches(rows):
             hidden = self._run(batch, logits_to_keep=1, output_hidden_states=True).hidden_states
             kept = np.linspace(0, len(hidden) - 1, min(most, len(hidden))).round().astype(int)
             for row, tokens in enumerate(batch):
