@@ -8,7 +8,7 @@ BIN := .venv/bin
 run: .venv/.synced
 	$(BIN)/statelab run ncr $(ARGS)
 
-test: .venv/.synced
+test: .venv/.torch
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.synced
@@ -24,4 +24,9 @@ $(UV):
 # The interpreter goes by its full path, because uv cannot see through pyenv's shims.
 .venv/.synced: pyproject.toml uv.lock | $(UV)
 	$(UV) sync --locked --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+	touch $@
+
+# PyTorch is not in the lock: pip takes whichever build it is set up to find on this machine.
+.venv/.torch: .venv/.synced
+	.tools/bin/pip --python $(BIN)/python install --quiet torch==2.13.0
 	touch $@

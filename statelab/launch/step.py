@@ -20,6 +20,7 @@ from statelab.tasks.base import Task
 
 HISTORY = 200  # points of the loss curve
 VALIDATION_EXAMPLES = 1024
+SLICE_BYTES = 24 * 2**20
 
 
 class State(NamedTuple):
@@ -91,14 +92,31 @@ class Program:
         chex.assert_rank(loss, 0, custom_message="a task's loss must be a scalar")
         return loss
 
+    def _gradient(self, variables: Any, task: Task, batch: Any) -> tuple[Array, Any]:
+        """A CPU takes a large batch in slices whose activations stay in its cache."""
+
+        def loss(params: Any, batch: Any) -> Array:
+            return self._loss({**variables, "params": params}, task, batch)
+
+        params = variables["params"]
+        slices = _slices(loss, params, batch) if jax.default_backend() == "cpu" else 1
+        if slices == 1:
+            return jax.value_and_grad(loss)(params, batch)
+
+        def add(mean: Any, part: Any) -> tuple[Any, None]:
+            return optax.tree.add_scale(
+                mean, 1 / slices, jax.value_and_grad(loss)(params, part)
+            ), None
+
+        parts = jax.tree.map(lambda x: x.reshape(slices, -1, *x.shape[1:]), batch)
+        return lax.scan(add, (jnp.zeros(()), optax.tree.zeros_like(params)), parts)[0]
+
     def _step(self, task: Task, recipe: Recipe, step: Array, state: State) -> State:
         shards = self.mesh.shape["data"]
         keys = jax.random.split(derive_key(state.seed, "train", step), recipe.batch)
         batch = jax.vmap(task.sample)(keys.reshape(shards, -1)[lax.axis_index("data")])
         params = state.variables["params"]
-        loss, grads = jax.value_and_grad(
-            lambda params: self._loss({**state.variables, "params": params}, task, batch)
-        )(params)
+        loss, grads = self._gradient(state.variables, task, batch)
         if shards > 1:
             loss, grads = lax.pmean((loss, grads), "data")
         updates, optimizer = recipe.transformation(step).update(grads, state.optimizer, params)
@@ -118,6 +136,21 @@ class Program:
             loss_sum=state.loss_sum.at[point].add(jnp.where(taken, loss, 0)),
             loss_count=state.loss_count.at[point].add(taken),
         )
+
+
+def _slices(loss: Callable[[Any, Any], Array], params: Any, batch: Any) -> int:
+    """Into how many equal parts to cut the batch, from what one example's gradient must keep."""
+
+    def size(tree: Any) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    examples, one = len(jax.tree.leaves(batch)[0]), jax.tree.map(lambda x: x[:1], batch)
+    kept = jax.eval_shape(lambda: jax.vjp(lambda p: loss(p, one), params)[1])
+    # Where the weights are large, adding up their gradients would cost more than slices save.
+    most = max(SLICE_BYTES, 8 * size(params)) // max(1, size(kept) - size(params))
+    if examples <= 2 * most:
+        return 1
+    return examples // max(n for n in range(1, max(1, most) + 1) if examples % n == 0)
 
 
 def initial_state(model: nn.Module, seed: Array, task: Task, recipe: Recipe) -> State:

@@ -100,6 +100,16 @@ def test_schedules_match_pytorch(kind):
     np.testing.assert_allclose(np.transpose(got), want, rtol=1e-4)
 
 
+def test_a_batch_in_slices_trains_as_a_whole_one(tmp_path, monkeypatch):
+    run_toy(tmp_path / "whole", seeds=range(8))
+    compiled._compile.cache_clear()
+    monkeypatch.setattr("statelab.launch.step._slices", lambda *_: 4)
+    run_toy(tmp_path / "sliced", seeds=range(8))
+    compiled._compile.cache_clear()
+    whole, sliced = (parameters(tmp_path / name, 5) for name in ("whole", "sliced"))
+    assert 0 < np.abs(whole - sliced).max() < 2e-5
+
+
 def test_groups_shrink_to_fit_the_memory(monkeypatch):
     cell = toy_cell()
     whole = CompiledCell(cell, 32, None, Monitor())

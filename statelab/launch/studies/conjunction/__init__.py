@@ -42,8 +42,8 @@ class ConjunctionStudy(sequence.SequenceStudy):
         if preset != "paper":
             config.task.update(least_T=40, loads=(64,), padded_to=0)
             config.model.update(width=48, head_size=16, attention_heads=2, rotary=False)
-            config.train.update(sequence.quick_training(preset, batch=32, steps=4000, lr=6e-3))
-            config.train.update(answer_weight=0.1, smoothing=0.1, next_token=False)
+            config.train.update(sequence.quick_training(preset, batch=32, steps=4400, lr=6e-3))
+            config.train.update(answer_weight=0.1, smoothing=0.2, next_token=False)
             config.train.update(weight_decay=0.1, decay=0.25)
         if preset == "smoke":
             config.task.update(T=3, least_T=3, loads=(2,))
@@ -145,15 +145,15 @@ def _curriculum(task: Conjunction) -> list[tuple[float, Conjunction]]:
         sizes = {"T": min(T, task.T), "least_T": None, "loads": (min(N, max(task.loads)),)}
         return dataclasses.replace(task, **sizes, visited=1.0)
 
-    short, medium = smaller(12, 2), smaller(20, 12)
+    short, medium = smaller(12, 2), smaller(40, 12)
     tracking = dataclasses.replace(short, answer_weight=0.0, visited=0.0)
     # Taking turns keeps the arms that cannot learn the full load good at a small one.
-    turns = [(round(0.84 + 0.02 * turn, 2), (task, medium)[turn % 2]) for turn in range(8)]
+    turns = [(round(0.87 + 0.02 * turn, 2), (task, medium)[turn % 2]) for turn in range(6)]
     return [
-        (0.08, dataclasses.replace(tracking, scored=4.0)),
-        (0.22, dataclasses.replace(tracking, scored=8.0)),
-        (0.62, short),
-        (0.8, medium),
+        (0.07, dataclasses.replace(tracking, scored=4.0)),
+        (0.2, dataclasses.replace(tracking, scored=8.0)),
+        (0.68, short),
+        (0.84, medium),
         *turns,
     ]
 

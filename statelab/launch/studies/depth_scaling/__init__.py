@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from ncr.scaling.families import FAMILIES
 from ncr.scaling.forecast import TOLERANCE
+from ssm_hybrid.access import Access
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.studies import ncr
 from statelab.launch.studies.depth_scaling import blind, calibration, checks, claims, figures, own
@@ -69,6 +70,9 @@ class DepthScalingStudy(Study):
 
     def figures(self, results: Results) -> Iterable[Figure]:
         return figures.draw(results)
+
+    def access(self, cell: Cell) -> Access | None:
+        return ncr.STUDY.access(cell)
 
 
 def _generator(trained: Trained, purpose: str) -> np.random.Generator:
