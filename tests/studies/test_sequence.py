@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import statelab
+from statelab.launch import devices
 from statelab.launch.compiled import as_arrays
 from statelab.launch.errors import InputError
 from statelab.launch.plan import make_plan
@@ -89,7 +90,11 @@ def test_the_published_recall_loss_reaches_every_parameter(arm, unoptimised):
         ("text", {"bits_per_byte", "cache_bytes_per_token"}, 2),
     ],
 )
-def test_every_arm_runs(name, metrics, figures, tmp_path, unoptimised):
+def test_every_arm_runs(name, metrics, figures, tmp_path, unoptimised, monkeypatch):
+    # Several devices and a long validation have their own tests, and would only slow this one.
+    mesh = devices.make_mesh(1, 1, 1)
+    monkeypatch.setattr(devices, "make_mesh", lambda *_: mesh)
+    monkeypatch.setattr("statelab.launch.step.VALIDATION_EXAMPLES", 2)
     arms = [cell.arm for cell in cells(name, "smoke")]
     report = statelab.run(name, preset="smoke", seeds=[0], arms=arms, workdir=tmp_path)
     assert list(dict.fromkeys(report.rows["arm"])) == arms

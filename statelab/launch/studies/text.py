@@ -60,12 +60,12 @@ class TextStudy(sequence.SequenceStudy):
             config.model.update(width=320, layers=8, heads=4)
             config.train.update(batch=32, steps=2000, lr=3e-3)
         if preset == "smoke":
+            config.shallow = True
             config.task.context, config.eval.windows = 8, 2
             config.model.update(width=20, heads=1)
         return config
 
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
-        """Each arm's mixers. A subclass adds an arm here."""
         # Five matrices of four fifths the width match attention's four.
         size = round(0.8 * model.width / model.heads)
         delta = Delta(model.heads, size, size, gated=True)
@@ -81,7 +81,7 @@ class TextStudy(sequence.SequenceStudy):
         task = Text(Source(asked.path, asked.tfds, asked.field).opened(), asked.context)
         return [
             Cell(arm, Backbone(task.vocabulary, config.model.width, mixers), task, recipe)
-            for arm, mixers in self.layers(config.model).items()
+            for arm, mixers in self.arms(config).items()
         ]
 
     def measure(self, trained: Trained) -> Iterator[Row]:

@@ -46,6 +46,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
             config.train.update(answer_weight=0.1, smoothing=0.2, next_token=False)
             config.train.update(weight_decay=0.1, decay=0.25)
         if preset == "smoke":
+            config.shallow = True
             config.task.update(T=3, least_T=3, loads=(2,))
             config.model.update(width=8, head_size=8, window=4)
             config.eval.update(sequences=2, lengths=(3,), loads=(2,))
@@ -53,7 +54,6 @@ class ConjunctionStudy(sequence.SequenceStudy):
         return config
 
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
-        """Each arm's mixers. A subclass adds an arm here."""
         delta = Delta(model.heads, model.head_size, model.head_size)
         index = Attention(model.attention_heads, rotary=model.rotary)
         return {
@@ -86,7 +86,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
                 sequence.recipe_of(train),
                 curriculum=_curriculum(task) if train.curriculum else (),
             )
-            for arm, mixers in self.layers(config.model).items()
+            for arm, mixers in self.arms(config).items()
         ]
 
     def measure(self, trained: Trained) -> Iterator[Row]:

@@ -54,13 +54,13 @@ class FloorStudy(sequence.SequenceStudy):
             config.train.update(sequence.quick_training(preset, batch=16, steps=3000, lr=5e-3))
             config.train.update(queries=32, next_token=False)
         if preset == "smoke":
+            config.shallow = True
             config.task.update(length=16, loads=(2, 4))
             config.model.update(width=8, window=4)
             config.train.queries, config.eval.sequences = 1, 2
         return config
 
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
-        """Each arm's mixers. A subclass adds an arm here."""
         index = Attention(model.attention_heads, rotary=model.rotary)
         window = Attention(model.attention_heads, model.window, rotary=model.rotary)
         return {
@@ -87,7 +87,7 @@ class FloorStudy(sequence.SequenceStudy):
                 curriculum=_curriculum(task) if config.train.curriculum else (),
                 snapshots=(0, round(EARLY * recipe.steps)) if arm in ALIGNED else (),
             )
-            for arm, mixers in self.layers(config.model).items()
+            for arm, mixers in self.arms(config).items()
         ]
 
     def measure(self, trained: Trained) -> Iterator[Row]:

@@ -32,7 +32,13 @@ class RecallStudy(sequence.SequenceStudy):
         config = ConfigDict(
             {
                 "task": {"K": 32, "hops": 1, "vocabulary": 50_259},
-                "model": {"width": 256, "mlp_ratio": 4, "embedding_sd": 0.02, "anchor": 0.58}
+                "model": {
+                    "width": 256,
+                    "state_size": 64,
+                    "mlp_ratio": 4,
+                    "embedding_sd": 0.02,
+                    "anchor": 0.58,
+                }
                 | {"attention_heads": 4, "rotary": True, "attention_convolution": False},
                 "train": vars(recipe)
                 | {"schedule": "cosine", "curriculum": False, "queries": 8, "auxiliary": True},
@@ -50,21 +56,22 @@ class RecallStudy(sequence.SequenceStudy):
             config.eval.update(fillers=FILLERS, capped_lengths=(claims.DECISION,))
             config.eval.far_lengths = (4096, 16_384, 65_536)
         if preset == "smoke":
+            config.shallow = True
+            config.model.update(width=4, state_size=12)
             config.task.K, config.train.queries = 2, 2
             config.eval.update(episodes=2, queries=2, lengths=(20,), capped_lengths=(20,))
             config.eval.update(least_top_M=1, far_lengths=())
         return config
 
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
-        """Each arm's mixers. A subclass adds an arm here."""
         index = Attention(
             model.attention_heads, rotary=model.rotary, convolution=model.attention_convolution
         )
         return {
-            "deltanet": [FastWeight(anchor=model.anchor)] * 2,
-            "vector": [FastVector()] * 2,
+            "deltanet": [FastWeight(model.state_size, model.anchor)] * 2,
+            "vector": [FastVector(model.state_size)] * 2,
             "transformer": [index] * 2,
-            "memory": [Memory(1, 64, 64)] * 2,
+            "memory": [Memory(1, model.state_size, model.state_size)] * 2,
         }
 
     def cells(self, config: ConfigDict) -> list[Cell]:
@@ -85,7 +92,7 @@ class RecallStudy(sequence.SequenceStudy):
                 curriculum=[(FEW_SHARE, few)] if train.curriculum else (),
                 optional=arm == "memory",
             )
-            for arm, mixers in self.layers(model).items()
+            for arm, mixers in self.arms(config).items()
         ]
 
     def measure(self, trained: Trained) -> Iterator[Row]:

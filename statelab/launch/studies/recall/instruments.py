@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ssm_hybrid.mixers.attention import CACHES, Attention
+from ssm_hybrid.mixers import Attention, FastWeight
+from ssm_hybrid.mixers.attention import CACHES
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import state_bytes
 from statelab.launch.studies.sequence.measuring import observe
@@ -19,7 +20,7 @@ from statelab.tasks.base import Model
 from statelab.tasks.corpus import prose
 from statelab.tasks.recall import CLAUSE, MOST_HOPS, QUERY, Answers, Episode, Recall
 
-STATE_BYTES, SINKS = 32_768, 4
+SINKS = 4
 
 
 def measure(trained: Trained) -> Iterator[Row]:
@@ -78,10 +79,11 @@ def _under_caps(trained: Trained, task: Recall) -> Iterator[Row]:
     """A cap of M has M times the state's bytes. M doubles until the cap covers the stream."""
     model, asked = cast(Backbone, trained.model), trained.config.eval
     per_token = sum(_bytes(model, 1)[name] for name in CACHES)
+    rival = model.clone(mixers=[FastWeight(trained.config.model.state_size)] * len(model.mixers))
     for length in sorted(set(asked.capped_lengths)):
         M, tokens = 1, 0
         while tokens < length + QUERY or asked.least_top_M >= M:
-            tokens = M * STATE_BYTES // per_token
+            tokens = M * _bytes(rival, 0)["matrix"] // per_token
             if tokens > SINKS:
                 policy = {"window": tokens - SINKS, "sinks": SINKS}
                 capped = model.clone(mixers=[mixer.clone(**policy) for mixer in model.mixers])

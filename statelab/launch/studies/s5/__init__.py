@@ -50,13 +50,13 @@ class S5Study(sequence.SequenceStudy):
             config.train.update(sequence.quick_training(preset, batch=32, steps=2000, lr=1e-2))
             config.train.smoothing = 0.1
         if preset == "smoke":
+            config.shallow = True
             config.task.T = 4
             config.model.update(width=8, head_size=8)
             config.eval.update(sequences=2, lengths=(4, 8))
         return config
 
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
-        """Each arm's mixers. A subclass adds an arm here."""
 
         def delta(**fields: Any) -> Delta:
             return Delta(model.heads, model.head_size, model.head_size, **fields)
@@ -90,7 +90,7 @@ class S5Study(sequence.SequenceStudy):
                 curriculum=stages if config.train.curriculum else (),
                 optional=arm == "memory",
             )
-            for arm, mixers in self.layers(config.model).items()
+            for arm, mixers in self.arms(config).items()
         ]
 
     def measure(self, trained: Trained) -> Iterator[Row]:

@@ -1,10 +1,12 @@
 """What the studies of the sequence backbone share."""
 
+import abc
 from collections.abc import Iterable
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from ssm_hybrid.mixers import Mixer
 from statelab.launch.errors import require_known
 from statelab.launch.recipe import SCHEDULES, Recipe
 from statelab.launch.study import Study
@@ -13,7 +15,18 @@ HYBRID_PAPER = "“Capability from Access Structure, Not Scale”, arXiv:2607.14
 
 
 class SequenceStudy(Study):
-    """A study whose cells all hold a `Backbone`."""
+    """A study whose arms are backbones that differ only in their mixers."""
+
+    @abc.abstractmethod
+    def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
+        """Each arm's mixers, given the config's `model` section. A subclass adds an arm here."""
+
+    def arms(self, config: ConfigDict) -> dict[str, list[Mixer]]:
+        """The same, but for `smoke` without the repeats, which only lengthen compilation."""
+        return {
+            arm: list(dict.fromkeys(mixers)) if config.get("shallow") else mixers
+            for arm, mixers in self.layers(config.model).items()
+        }
 
 
 def hybrid_training(steps: int, lr: float) -> dict[str, Any]:
