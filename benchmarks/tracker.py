@@ -61,7 +61,7 @@ def errors(d: int, rank: int, gap: float, steps: int) -> list[str]:
 
 
 @click.command(help=__doc__)
-@click.option("--sizes", default="32,128,512,1024,2048")
+@click.option("--sizes", default="32,128,512,1024")
 @click.option("--rank", default=16)
 def main(sizes: str, rank: int) -> None:
     times, rows = {int(d): milliseconds(int(d), rank) for d in sizes.split(",")}, []

@@ -46,7 +46,7 @@ class AssociativeMemory(struct.PyTreeNode):
         """
         check_shapes({"keys": keys, "values": values}, {"keys": ("T", "K"), "values": ("T", "V")})
 
-        def step(state: State, token: tuple) -> tuple[State, tuple[Array | None, Write]]:
+        def step(state: State, token: tuple) -> tuple[State, Any]:
             rule, key, value, query = token
             state, write = rule.write(self, state, key, value)
             return state, (None if query is None else self.read(state, query), write)
@@ -79,7 +79,7 @@ class MatrixMemory(AssociativeMemory):
     def apply(self, weights: Array, query: Array) -> Array:
         if query.shape[-1:] != weights.shape[1:]:
             raise ValueError(f"keys must have size {weights.shape[1]}, not shape {query.shape}")
-        return jnp.sum(weights * query[..., None, :], axis=-1)
+        return matmul(query, weights.T)
 
     def linearised(self, weights: Array) -> Array:
         return weights

@@ -32,7 +32,7 @@ def gram_schmidt(rows: Array) -> Array:
     def place(index: Array, done: Array) -> Array:
         row = rows[index]
         for _ in range(2):  # the second pass removes what rounding left of the first
-            row -= jnp.sum(jnp.sum(done * row, axis=1, keepdims=True) * done, axis=0)
+            row -= matmul(matmul(done, row), done)
         length = norm(row)
         unit = row / jnp.where(length <= floor[index], jnp.inf, length)
         return jax.lax.dynamic_update_index_in_dim(done, unit, index, 0)
