@@ -42,10 +42,10 @@ def test_hysteresis(tmp_path):
     _, values = smoke("hysteresis", tmp_path)
     fast, slow = (
         values(f"arm == 'ungated' and metric == 'area' and path == 'turn' and leg == {leg}").mean()
-        for leg in (256, 1024)
+        for leg in (128, 512)
     )
     # A lag of d / step tokens on each leg encloses twice that share of the leg.
-    assert (fast, slow) == pytest.approx((2 * 16 / 256, 2 * 16 / 1024), rel=0.25)
+    assert (fast, slow) == pytest.approx((2 * 16 / 128, 2 * 16 / 512), rel=0.25)
 
 
 def test_mlp(tmp_path):

@@ -166,7 +166,7 @@ class HysteresisStudy(Study):
         )
         if preset == "smoke":
             config.task.update(noise=(0.0,), looks=8)
-            config.eval.update(fastest_leg=256, slowings=1)
+            config.eval.update(fastest_leg=128, slowings=1)
             config.tune.update(thresholds=(0.1,), seeds=1)
         return config
 
@@ -216,8 +216,7 @@ class HysteresisStudy(Study):
                 plot_band(below, select(rows, metric="forward"), "s", **style)
                 plot_band(below, select(rows, metric="reverse"), "s", color=f"C{index}", ls="--")
             log_axis(above.xaxis)
-            above.sharey(upper[0])
-            above.set(xlabel="tokens in a leg", title=f"{path}, noise {noise:g}")
+            above.set(xlabel="tokens in a leg", ylim=(-0.1, 1), title=f"{path}, noise {noise:g}")
             below.set(xlabel="input s", title=above.get_title())
         for drawing, axes, label in [(areas, upper[0], "loop area"), (loops, lower[0], "state")]:
             axes.set(ylabel=label)

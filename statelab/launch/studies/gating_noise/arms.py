@@ -90,7 +90,7 @@ def draw(stream: Stream, amplitudes: tuple[float, ...], keys: Array) -> Episode:
 def run(stream: Stream, rule: Rule, episodes: Episode, opens: Array | None = None) -> Outcome:
     """Given `opens`, those decisions stand in for a gate."""
 
-    def stretch(state: State, part: tuple) -> tuple[State, tuple[Array, Write]]:
+    def stretch(state: State, part: tuple) -> tuple[State, Any]:
         keys, values, opens = part
         used = rule if opens is None else Scripted(rule, opens)
         state, _, writes = MatrixMemory(used).scan(state, keys, values)

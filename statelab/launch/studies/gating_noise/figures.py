@@ -46,9 +46,8 @@ def _gaps(rows: pd.DataFrame, arms: list[str]) -> Figure:
     for axes, arm in zip(panels, arms, strict=True):
         for amplitude, part in select(rows, arm=arm, metric="gap").groupby("amplitude"):
             plot_band(axes, part, "step", label=f"{amplitude:g}")
-        axes.sharey(panels[0])
-        axes.set(xlabel="step", title=arm)
-    panels[0].set(ylabel="σ(r) − σ(r+1)", ylim=0)
+        axes.set(xlabel="step", ylim=0, title=arm)
+    panels[0].set(ylabel="σ(r) − σ(r+1)")
     drawing.legend(
         *panels[0].get_legend_handles_labels(), title="amplitude", loc="outside right upper"
     )
