@@ -23,7 +23,7 @@ def time_step(request: Request, seeds: int, budget: float) -> list[str]:
     from statelab.launch.plan import make_plan
 
     job = make_plan(request).jobs[0]
-    devices.prepare(seeds, cluster=None)
+    devices.prepare(seeds, job.cell.recipe.batch, cluster=None)
     cell = CompiledCell(job.cell, seeds, request.group, Monitor())
     states = cell.start(range(cell.size))
     step, count, times = 0, 1, []

@@ -1,6 +1,7 @@
 """Small layers that the mixers and the backbone share, initialised as PyTorch's are."""
 
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -17,9 +18,20 @@ def uniform(fan_in: int) -> nn.initializers.Initializer:
     return initialise  # type: ignore[return-value]
 
 
+def dense(inputs: int, outputs: int, bias: bool = False, name: str | None = None) -> nn.Dense:
+    start = uniform(inputs)
+    return nn.Dense(
+        outputs, bias, kernel_init=start, bias_init=start, dot_general=_product, name=name
+    )
+
+
 def linear(x: Array, features: int, name: str, bias: bool = False) -> Array:
-    start = uniform(x.shape[-1])
-    return nn.Dense(features, bias, kernel_init=start, bias_init=start, name=name)(x)
+    return dense(x.shape[-1], features, bias, name)(x)
+
+
+def _product(x: Array, kernel: Array, *_: Any, precision: Any) -> Array:
+    """As a batch of one, the kernel's gradient takes XLA's faster CPU path."""
+    return jax.lax.dot_general(x[None], kernel[None], (([x.ndim], [1]), ([0], [0])), precision)[0]
 
 
 def projections(x: Array, *shapes: tuple[int, ...]) -> list[Array]:

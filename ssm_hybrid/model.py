@@ -6,23 +6,14 @@ from typing import Literal
 import flax.linen as nn
 from jax import Array
 
-from ssm_hybrid.layers import gelu, linear, uniform
+from ssm_hybrid.layers import dense, gelu, linear
 from ssm_hybrid.mixers.base import Mixer, State
 
 States = tuple[State, ...]
 
 
 class Backbone(nn.Module):
-    """A causal language model. Every layer gets its own parameters, even from a repeated mixer.
-
-    >>> import jax, jax.numpy as jnp
-    >>> from ssm_hybrid.mixers import Attention, Delta
-    >>> model = Backbone(vocabulary=50, width=32, mixers=[Delta(), Delta(), Attention()])
-    >>> tokens = jnp.zeros((1, 9), int)
-    >>> logits, states = model.apply(model.init(jax.random.key(0), tokens), tokens)
-    >>> logits.shape, states[0]["matrix"].shape, states[2]["keys"].shape
-    ((1, 9, 50), (1, 2, 32, 32), (1, 9, 4, 8))
-    """
+    """A causal language model. Every layer gets its own parameters, even from a repeated mixer."""
 
     vocabulary: int
     width: int
@@ -52,7 +43,7 @@ class Backbone(nn.Module):
     def setup(self) -> None:
         start = nn.initializers.normal(self.embedding_sd)
         self.embedding = nn.Embed(self.vocabulary, self.width, embedding_init=start)
-        self.head = nn.Dense(self.vocabulary, use_bias=False, kernel_init=uniform(self.width))
+        self.head = dense(self.width, self.vocabulary)
 
     def __call__(
         self,

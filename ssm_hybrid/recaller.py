@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ssm_hybrid.layers import token_codes, uniform, unit
+from ssm_hybrid.layers import dense, token_codes, unit
 from ssm_hybrid.model import Backbone, States
 
 CODE_SIZE = 64
@@ -18,8 +17,8 @@ class Recaller(Backbone):
 
     def setup(self) -> None:
         super().setup()
-        self.first = nn.Dense(self.width, use_bias=False, kernel_init=uniform(self.width))
-        self.second = nn.Dense(CODE_SIZE, use_bias=False, kernel_init=uniform(self.width))
+        self.first = dense(self.width, self.width)
+        self.second = dense(self.width, CODE_SIZE)
 
     def answer(
         self, queries: Array, states: States, answers: Array | None = None

@@ -25,14 +25,6 @@ class Stream:
 
     Tokens go in as blocks of `block`, 16 or 1, so three compilations serve every length. A global
     attention cache doubles when it fills, which compiles again.
-
-    >>> from ssm_hybrid.mixers import Delta
-    >>> model, prompt = Backbone(50, 16, [Delta(1, 8, 8)]), np.array([[3, 1, 4]])
-    >>> stream = Stream(model, model.init(jax.random.key(0), prompt))
-    >>> stream.feed(prompt).shape, stream.sample(jax.random.key(1), 5).shape, stream.position
-    ((1, 50), (1, 5), 8)
-    >>> stream.bytes()
-    {'matrix': 256, 'tail': 192}
     """
 
     def __init__(self, model: Backbone, variables: Any, batch: int = 1, block: int = 1024) -> None:

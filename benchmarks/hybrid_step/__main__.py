@@ -50,7 +50,7 @@ def compare(cell: Cell, seeds: int, rounds: int) -> list[str]:
 @click.option("--rounds", default=3)
 def main(arms: str, seeds: int, rounds: int) -> None:
     jobs = make_plan(Request("s5", "paper", arms=arms)).jobs
-    devices.prepare(seeds, cluster=None)
+    devices.prepare(seeds, jobs[0].cell.recipe.batch, cluster=None)
     rows = [compare(job.cell, seeds, rounds) for job in jobs]
     print_table(["Arm", "Ours, ms a step and seed", "PyTorch (its best chunk)", "Lead"], rows)
 

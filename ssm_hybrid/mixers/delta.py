@@ -39,12 +39,12 @@ class Delta(Mixer):
         state = state or {}
         x, tail = ShortConvolution(name="convolution")(x, state.get("tail"))
         H, K, V, n = self.heads, self.key_size, self.value_size, self.factors
-        shapes = (H, K), (n, H, K), (n, H, V), (H * V,), (n + self.gated, H)
+        shapes = (H, K), (n * H, K), (n, H, V), (H * V,), (n + self.gated, H)
         q, k, v, gate, rates = projections(x, *shapes)
         rates += self.param("bias", uniform(x.shape[-1]), ((n + self.gated) * H,)).reshape(-1, H)
         read, matrix = delta_product(
             unit(q),
-            unit(k),
+            unit(k).reshape(*v.shape[:-1], K),
             v,
             self.beta_max * nn.sigmoid(rates[:, :, :n]),
             # The offset starts the state with a life of about 150 tokens.

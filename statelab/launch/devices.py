@@ -21,6 +21,7 @@ from jax.stages import Compiled
 from statelab.launch.errors import InputError
 
 MAX_PADDING = 0.25
+AMPLE_SHARD = 64  # examples on a device, beside which averaging the gradients costs little
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +56,8 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def prepare(seeds: int, cluster: Cluster | None) -> None:
-    """Set up JAX for a run of up to this many seeds a cell, keeping what the user has set."""
+def prepare(seeds: int, batch: int, cluster: Cluster | None) -> None:
+    """Set up JAX for a run of up to this many seeds and examples, keeping what the user has set."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = platformdirs.user_cache_path("statelab") / "jax"
         jax.config.update("jax_compilation_cache_dir", str(cache))
@@ -68,11 +69,13 @@ def prepare(seeds: int, cluster: Cluster | None) -> None:
         # Small models run about twice as fast with a device on each core as with shared threads.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with contextlib.suppress(RuntimeError):  # a notebook may have started JAX already
-            jax.config.update("jax_num_cpu_devices", cpu_devices(seeds, cores or 1))
+            jax.config.update("jax_num_cpu_devices", cpu_devices(seeds, batch, cores or 1))
 
 
-def cpu_devices(seeds: int, cores: int) -> int:
-    """The fewest devices that finish soonest. Spare cores do more as threads than as devices."""
+def cpu_devices(seeds: int, batch: int, cores: int) -> int:
+    """The fewest devices that finish soonest. Spare cores help a small batch more as threads."""
+    if batch % cores == 0 and batch >= AMPLE_SHARD * cores:
+        return cores
     return math.ceil(seeds / math.ceil(seeds / cores))
 
 
@@ -83,7 +86,10 @@ def mesh_shape(seeds: int, batch: int, devices: int) -> tuple[int, int]:
         return 1 - seeds / (math.ceil(seeds / length) * length)
 
     lengths = [n for n in range(1, devices + 1) if devices % n == 0 and batch % (devices // n) == 0]
-    best = min(lengths, key=lambda length: (max(padding(length), MAX_PADDING), -length))
+    wasteless = [n for n in lengths if seeds % n == 0 and batch * n >= AMPLE_SHARD * devices]
+    best = min(
+        wasteless or lengths, key=lambda length: (max(padding(length), MAX_PADDING), -length)
+    )
     return best, devices // best
 
 

@@ -69,7 +69,8 @@ def execute(
 ) -> Report | None:
     began, plan, monitor = time.perf_counter(), make_plan(request, study), Monitor()
     workdir = Workdir(plan.workdir)
-    devices.prepare(max(len(job.entry.seeds) for job in plan.jobs), cluster)
+    batch = max(job.cell.recipe.batch if job.cell.recipe else 1 for job in plan.jobs)
+    devices.prepare(max(len(job.entry.seeds) for job in plan.jobs), batch, cluster)
     with contextlib.ExitStack() as held:
         pending = devices.on_leader(functools.partial(_claim, plan, request, workdir, held))
         if not all(devices.from_each_process((workdir.path / "config.json").exists())):

@@ -76,7 +76,11 @@ class Program:
 
     def _over_seeds(self, function: Callable[..., Any], stacked: Any, *shared: Any) -> Any:
         def on_device(stacked: Any, shared: tuple) -> Any:
-            return jax.vmap(lambda one: function(one, *shared))(stacked)
+            if len(jax.tree.leaves(stacked)[0]) > 1:
+                return jax.vmap(lambda one: function(one, *shared))(stacked)
+            # XLA's CPU sums run several times slower under an axis of length one.
+            alone = function(jax.tree.map(lambda x: x[0], stacked), *shared)
+            return jax.tree.map(lambda x: x[None], alone)
 
         # Unchecked, so that users' models need not mark which of their values vary by device.
         return jax.shard_map(

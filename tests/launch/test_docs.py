@@ -19,3 +19,11 @@ def test_the_readme_example_runs():
     exec(code, names)
     assert names["out"].shape == (2, 100, 4, 16)
     assert names["direction"][0].tolist() == [0, 0, 0, 1, 0, 0, 0, 0]
+
+
+def test_the_model_examples_run_and_a_users_mixer_trains(tmp_path, monkeypatch, unoptimised):
+    monkeypatch.chdir(tmp_path)
+    page, names = (DOCS / "models.md").read_text(), {"__name__": __name__}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert str(names["stream"].bytes()) in page
+    assert set(names["report"].rows.query("metric == 'accuracy'")["arm"]) == {"signed"}

@@ -183,6 +183,8 @@ def test_losses_reach_tensorboard(tmp_path):
         (5, 256, 32, (2, 16)),
         (3, 256, 32, (4, 8)),
         (5, 32, 2, (2, 1)),
+        (3, 256, 2, (1, 2)),
+        (6, 256, 4, (2, 2)),
         (1, 32, 3, (3, 1)),
         (64, 8, 8, (8, 1)),
     ],
@@ -193,7 +195,8 @@ def test_mesh_shapes(seeds, batch, count, shape):
 
 def test_cpu_device_counts():
     cases = [(5, 2), (1, 2), (5, 4), (5, 16), (64, 16), (3, 1)]
-    assert [devices.cpu_devices(*case) for case in cases] == [2, 1, 3, 5, 16, 1]
+    assert [devices.cpu_devices(seeds, 32, cores) for seeds, cores in cases] == [2, 1, 3, 5, 16, 1]
+    assert [devices.cpu_devices(1, 256, cores) for cores in (2, 3, 4, 8)] == [2, 1, 4, 1]
 
 
 def every_arm():

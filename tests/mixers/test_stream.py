@@ -1,11 +1,7 @@
-import doctest
-
 import jax
 import numpy as np
 import pytest
 
-import ssm_hybrid.model
-import ssm_hybrid.stream
 from ssm_hybrid.mixers import Attention, Delta, FastWeight
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import Stream, state_bytes
@@ -77,8 +73,3 @@ def test_measured_bytes_are_the_published_ones():
     assert held(FastWeight(), 10**6) == {"matrix": 32_768, "tail": 2 * 3 * 192 * 4}
     assert held(Attention(), 10)["keys"] == 10 * 4096 // 2
     assert held(Attention(window=4, sinks=4), 10**6)["keys"] == 32_768 // 2
-
-
-@pytest.mark.parametrize("module", [ssm_hybrid.model, ssm_hybrid.stream])
-def test_examples(module):
-    assert doctest.testmod(module).failed == 0
