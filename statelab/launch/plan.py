@@ -101,7 +101,7 @@ def _jobs(
 ) -> list[Job]:
     config = unflatten(settings | point)
     try:
-        cells = study.cells(config)
+        cells = study.with_data(study.cells(config), config)
     except ValueError as error:
         raise InputError(str(error)) from error
     if not cells:

@@ -102,6 +102,10 @@ class Study(abc.ABC):
     def cells(self, config: ConfigDict) -> Sequence[Cell]:
         """What to train. Raise ValueError for a bad config, and touch no device."""
 
+    def with_data(self, cells: Sequence[Cell], config: ConfigDict) -> Sequence[Cell]:
+        """Check any outside data before a run. A report needs only `cells`, and so no data."""
+        return cells
+
     def predict(self, trained: Trained) -> Any:
         """A JSON prediction to seal before `measure` runs, or None."""
         return None

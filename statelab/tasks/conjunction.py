@@ -36,13 +36,13 @@ class Errand(NamedTuple):
 class Conjunction:
     """N pairs (address, value), SEP, T swaps and QUERY. The swaps' product is one of the addresses.
 
-    Each example draws N from `loads`, and T from `least_T` up, if that is given. PAD tokens come
+    Each example draws N from `loads`, and T from `least_T` up, if that is not 0. PAD tokens come
     first where that leaves room, or up to `padded_to`.
     """
 
     T: int = struct.field(pytree_node=False, default=40)
     loads: tuple[int, ...] = struct.field(pytree_node=False, default=(16,))
-    least_T: int | None = struct.field(pytree_node=False, default=None)
+    least_T: int = struct.field(pytree_node=False, default=0)
     padded_to: int = struct.field(pytree_node=False, default=0)
     next_token: bool = struct.field(pytree_node=False, default=False)  # whether that loss is added
     answer_weight: float = 4.0
@@ -57,8 +57,10 @@ class Conjunction:
     def __post_init__(self) -> None:
         if not self.loads or not all(1 <= load <= ORDER for load in self.loads):
             raise ValueError(f"loads must lie between 1 and {ORDER}, not {list(self.loads)}")
-        if not 1 <= (self.T if self.least_T is None else self.least_T) <= self.T:
-            raise ValueError(f"T must be at least {self.least_T or 1}, not {self.T}")
+        if not 1 <= (self.least_T or self.T) <= self.T:
+            raise ValueError(
+                f"T={self.T} must be positive, and no less than least_T={self.least_T}"
+            )
 
     def sample(self, key: Array) -> Errand:
         draws, most = iter(jax.random.split(key, 6)), max(self.loads)

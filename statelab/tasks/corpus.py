@@ -4,7 +4,7 @@ import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 # Left out of the standard library: other people's packages, tests, and generated tables.
 _NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
@@ -27,7 +27,11 @@ def documents(source: str = "") -> dict[str, str]:
         folders = (path for path in root.iterdir() if path.name not in _NOT_PROSE)
         found = (p.relative_to(root) for f in folders for p in (f, *f.rglob("*.py")))
         files = {p.as_posix(): root / p for p in found if _is_library_source(p)}
-    texts = {name: text for name in sorted(files) if (text := _read(files[name]))}
+    texts = {
+        name: text
+        for name in sorted(files)
+        if (text := decode(files[name].read_bytes(), files[name]))
+    }
     if not texts:
         raise ValueError(f"{root} holds no text")
     return texts
@@ -44,8 +48,10 @@ def _is_library_source(path: Path) -> bool:
     return path.suffix == ".py" and not built and _NOT_PROSE.isdisjoint(path.parts)
 
 
-def _read(file: Path) -> str:
-    match = charset_normalizer.from_bytes(file.read_bytes(), preemptive_behaviour=False).best()
-    if match is None or "\0" in str(match):
-        raise ValueError(f"{file} is not a text file")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+def decode(content: bytes, name: object) -> str:
+    """By the byte-order mark, or else as UTF-8, or else as Windows-1252."""
+    encodings = ["utf-8", "windows-1252"]
+    text = UnicodeDammit(content, user_encodings=encodings).unicode_markup if content else ""
+    if text is None or "\0" in text:
+        raise ValueError(f"{name} is not a text file")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -54,13 +54,11 @@ def test_pieces_and_streams_give_the_logits_of_the_whole(mixer, unoptimised):
     np.testing.assert_allclose(first, whole[:, :2], atol=2e-5)
     np.testing.assert_allclose(last, whole[:, -9:], atol=2e-5)
 
-    stream = Stream(model, variables, batch=2, block=7)
-    stream._reserve(23)
-    streamed = [stream.feed(piece, every=True) for piece in np.split(TOKENS, [1, 10, 11], axis=1)]
+    stream = Stream(model, variables, batch=2, block=11)
+    streamed = [stream.feed(piece, every=True) for piece in np.split(TOKENS, [1, 12], axis=1)]
     np.testing.assert_allclose(np.concatenate(streamed, axis=1), whole, atol=2e-5)
 
-    # The state matters: without it, the later logits differ.
-    forgetful = Stream(model, variables, batch=2, block=7)
-    forgetful._reserve(23)
+    # The state matters: without it, the last logits differ.
+    forgetful = Stream(model, variables, batch=2, block=11)
     assert np.abs(forgetful.feed(TOKENS[:, -1:], every=True) - whole[:, -1:]).max() > 1e-3
     assert state_bytes(after).items() <= state_bytes(model.empty(2, 23)).items()

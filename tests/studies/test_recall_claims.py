@@ -16,12 +16,13 @@ CAPPED = {
 }
 
 
-def walk(deltanet, uncapped, capped):
+def walk(deltanet, uncapped, capped, filled=None):
     at = {"length": 902, "filler": "buffer"}
     columns = [
         ("deltanet", "chance", [1 / 32] * len(deltanet), {}),
         ("deltanet", "accuracy", deltanet, at),
         ("transformer", "accuracy_without_filler", uncapped, {}),
+        ("transformer", "accuracy", filled or uncapped, at),
     ]
     for M, values in capped.items():
         size = {"M": M, "cap_tokens": 8 * M, "cap_bytes": 32_768 * M}
@@ -40,7 +41,10 @@ def test_the_published_table_certifies_nothing():
     label, detail = walk(DELTANET, UNCAPPED, CAPPED)
     assert label == "baseline non-competitive" and "M* =" not in detail
     # Without that clause, the same table would be the strongest win.
-    assert walk(DELTANET, [1, 1, 1], CAPPED) == ("WIN", "M* = ∞; at M=32 the gap is 0.959 to 0.989")
+    assert walk(DELTANET, [1, 1, 1], CAPPED) == (
+        "WIN",
+        "M* = ∞ to match 0.999; at M=32 the gap is 0.959 to 0.989",
+    )
 
 
 @pytest.mark.parametrize(("least", "label"), [(8, "WIN"), (4, "TIE"), (2, "LOSE"), (1, "LOSE")])
@@ -59,3 +63,24 @@ def test_a_straddling_interval_asks_for_nine_seeds_and_then_gives_up():
 
 def test_cells_where_neither_arm_recalls_are_skipped():
     assert walk(UNCAPPED, DELTANET, CAPPED)[0] == "TIE"
+
+
+def test_neither_a_failed_state_nor_a_baseline_lost_in_the_filler_is_a_win():
+    assert walk(UNCAPPED, DELTANET, CAPPED | {32: DELTANET})[0] == "vacuous"
+    assert walk(DELTANET, DELTANET, CAPPED, filled=UNCAPPED)[0] == "baseline non-competitive"
+
+
+def test_the_horizon_is_the_worst_seeds_and_names_where_it_ends():
+    def horizon(at_1798):
+        by_length = {454: [1, 1], 902: [1, 1], 1798: at_1798, 4096: [1, 0.5]}
+        return claims.horizon(
+            pd.DataFrame(
+                {"arm": "deltanet", "seed": seed, "metric": "accuracy", "length": n, "value": value}
+                for n, values in by_length.items()
+                for seed, value in enumerate(values)
+            )
+        )
+
+    label, detail = horizon([1, 0.99])
+    assert label == "HOLDS" and "from length 4,096" in detail
+    assert horizon([1, 0.985]).label == "FAILS"

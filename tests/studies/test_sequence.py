@@ -1,6 +1,8 @@
 """The studies of the sequence backbone: every arm at smoke size, and the published sizes."""
 
+import functools
 import math
+import shutil
 
 import jax
 import numpy as np
@@ -80,6 +82,16 @@ def test_the_published_recall_loss_reaches_every_parameter(arm, unoptimised):
     assert "second" in grads and all(0 < np.abs(g).max() < np.inf for g in jax.tree.leaves(grads))
 
 
+@pytest.fixture
+def smoke(unoptimised, monkeypatch, tmp_path):
+    # Several devices and a long validation have their own tests, and would only slow these.
+    mesh = devices.make_mesh(1, 1, 1)
+    monkeypatch.setattr(devices, "make_mesh", lambda *_: mesh)
+    monkeypatch.setattr("statelab.launch.step.VALIDATION_EXAMPLES", 2)
+    return functools.partial(statelab.run, preset="smoke", seeds=[0], workdir=tmp_path / "run")
+
+
+@pytest.mark.xdist_group("sequence")
 @pytest.mark.parametrize(
     ("name", "metrics", "figures"),
     [
@@ -90,13 +102,9 @@ def test_the_published_recall_loss_reaches_every_parameter(arm, unoptimised):
         ("text", {"bits_per_byte", "cache_bytes_per_token"}, 2),
     ],
 )
-def test_every_arm_runs(name, metrics, figures, tmp_path, unoptimised, monkeypatch):
-    # Several devices and a long validation have their own tests, and would only slow this one.
-    mesh = devices.make_mesh(1, 1, 1)
-    monkeypatch.setattr(devices, "make_mesh", lambda *_: mesh)
-    monkeypatch.setattr("statelab.launch.step.VALIDATION_EXAMPLES", 2)
+def test_every_arm_runs(name, metrics, figures, smoke):
     arms = [cell.arm for cell in cells(name, "smoke")]
-    report = statelab.run(name, preset="smoke", seeds=[0], arms=arms, workdir=tmp_path)
+    report = smoke(name, arms=arms)
     assert list(dict.fromkeys(report.rows["arm"])) == arms
     assert not report.rows.query("metric == 'skipped_steps'")["value"].any()
     assert "memory" not in [job.cell.arm for job in make_plan(Request(name)).jobs]
@@ -110,6 +118,42 @@ def test_every_arm_runs(name, metrics, figures, tmp_path, unoptimised, monkeypat
         "WIN",
         "LEARNS",
     }
+
+
+@pytest.mark.xdist_group("sequence")
+@pytest.mark.parametrize(
+    ("name", "arm", "overrides", "metrics"),
+    [
+        (
+            "floor",
+            "window",
+            {"task.layout": "mixed", "task.overlap": "mixed"},
+            {"error_late", "error_low_overlap"},
+        ),
+        ("recall", "deltanet", {"task.hops": 2}, {"hop_accuracy", "hop_accuracy_after_filler"}),
+    ],
+)
+def test_variants_are_measured(name, arm, overrides, metrics, smoke):
+    assert metrics <= set(smoke(name, overrides, arms=arm).rows["metric"])
+
+
+def test_text_resumes_exactly_refuses_edits_and_reports_without_its_files(smoke, tmp_path):
+    file, workdir = tmp_path / "notes.txt", tmp_path / "run"
+    file.write_text("".join(f"{n} squared is {n * n}.\n" for n in range(500)))
+    run = functools.partial(smoke, "text", {"task.path": file}, arms="state")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("statelab.launch.train.SAVE_SECONDS", 0)
+        whole = run().rows
+    (seed,) = workdir.glob("cells/*/seed-0")
+    shutil.rmtree(seed / "checkpoints" / "4")
+    for name in ("result.json", "training.json"):
+        (seed / name).unlink()
+    assert any((seed / "checkpoints").iterdir()) and run().rows.equals(whole)
+    file.write_text(file.read_text().replace("400", "401"))
+    with pytest.raises(InputError, match="digest"):
+        run()
+    file.unlink()
+    assert statelab.report(workdir).rows.equals(whole)
 
 
 def test_the_construction_is_exact_and_only_its_index_grows(tmp_path):
@@ -133,6 +177,8 @@ def test_the_construction_is_exact_and_only_its_index_grows(tmp_path):
         ("floor", "task.overlap=hi", "high"),
         ("conjunction", "eval.loads=(121,)", "between 1 and 120"),
         ("conjunction", "eval.lesioned=(256,16)", "pairs"),
+        ("conjunction", "eval.lesioned=()", "pairs"),
+        ("conjunction", "task.loads=(4,64)", "task.padded_to"),
         ("recall", "eval.lengths=(100,)", "cannot hold"),
         ("recall", "eval.fillers=('noise',)", "buffer, clauses, text"),
         ("recall", "eval.text=absent.txt", "absent.txt"),

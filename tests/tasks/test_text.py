@@ -28,13 +28,14 @@ def no_network(monkeypatch):
 
 @pytest.mark.parametrize(
     ("encoding", "ending"),
-    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")],
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")],
 )
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, ending):
     (tmp_path / "a.txt").write_bytes(PROSE.replace("\n", ending).encode(encoding))
     (tmp_path / ".DS_Store").write_bytes(bytes(range(256)))
     (tmp_path / "empty.txt").touch()
-    assert documents(str(tmp_path)) == {"a.txt": PROSE}
+    (tmp_path / "b.txt").write_bytes("a ± b °C".encode(encoding))
+    assert documents(str(tmp_path)) == {"a.txt": PROSE, "b.txt": "a ± b °C"}
 
 
 def test_what_is_not_text_is_named(tmp_path):

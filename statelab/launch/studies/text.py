@@ -1,6 +1,7 @@
 """Study `text`: what a share of attention layers buys on real text, and what its cache costs."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import jax
@@ -14,7 +15,7 @@ from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, se
 from statelab.launch.analysis.plots import canvas
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.studies import sequence
-from statelab.launch.studies.sequence.measuring import mean_scores
+from statelab.launch.studies.sequence.measuring import mean_scores, on_fixed_examples
 from statelab.launch.study import Cell, Row, Trained
 from statelab.tasks.text import Source, Text
 
@@ -78,18 +79,23 @@ class TextStudy(sequence.SequenceStudy):
         if config.model.layers % PERIOD:
             raise ValueError(f"model.layers must be a multiple of {PERIOD}, for a share of 1/4")
         asked, recipe = config.task, sequence.recipe_of(config.train)
-        task = Text(Source(asked.path, asked.tfds, asked.field).opened(), asked.context)
+        task = Text(Source(asked.path, asked.tfds, asked.field), asked.context)
         return [
             Cell(arm, Backbone(task.vocabulary, config.model.width, mixers), task, recipe)
             for arm, mixers in self.arms(config).items()
         ]
+
+    def with_data(self, cells: Sequence[Cell], config: ConfigDict) -> list[Cell]:
+        task = cast(Text, cells[0].task)
+        task = dataclasses.replace(task, source=task.source.opened())
+        return [dataclasses.replace(cell, task=task) for cell in cells]
 
     def measure(self, trained: Trained) -> Iterator[Row]:
         model = cast(Backbone, trained.model)
         held_out = cast(Text, trained.cell.task).held_out("test")
         one, two = jax.eval_shape(lambda: (model.empty(1, 1), model.empty(1, 2)))
         growth = sum(state_bytes(two).values()) - sum(state_bytes(one).values())
-        measured = mean_scores(trained, held_out, trained.config.eval.windows)
+        measured = mean_scores(on_fixed_examples(trained), held_out, trained.config.eval.windows)
         measured["cache_bytes_per_token"] = growth
         yield from ({"metric": name, "value": value} for name, value in measured.items())
 

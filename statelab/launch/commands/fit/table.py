@@ -9,11 +9,11 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import charset_normalizer
 import clevercsv
 from etils import epath
 
 from statelab.launch.errors import InputError
+from statelab.tasks.corpus import decode
 
 MAX_BYTES = 30_000_000
 MAX_LINES = 400_000
@@ -41,11 +41,11 @@ def read_lines(path: epath.Path) -> tuple[list[Line], str]:
     """The lines that hold something, and their separator."""
     if path.stat().length > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB")
-    decoded = charset_normalizer.from_bytes(path.read_bytes()).best()
-    if decoded is None or "\0" in str(decoded):
-        raise InputError(f"{path} is not text; save the table as CSV")
-    text = unicodedata.normalize("NFKC", str(decoded)).replace("−", "-")
-    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+    try:
+        text = unicodedata.normalize("NFKC", decode(path.read_bytes(), path)).replace("−", "-")
+    except ValueError as error:
+        raise InputError(f"{path} is not text; save the table as CSV") from error
+    if text.count("\n") > MAX_LINES:
         raise InputError(f"{path} is longer than the limit of {MAX_LINES:,} lines")
     lines = [line.strip(" \n") + "\n" for line in io.StringIO(text, newline=None)]
     sample = itertools.islice((line[:2000] for line in lines if line.strip()), _SAMPLED_LINES)

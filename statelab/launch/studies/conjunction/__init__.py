@@ -4,6 +4,7 @@ import dataclasses
 import types
 from collections.abc import Iterator
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from ssm_hybrid.mixers import Attention, Delta, Mixer
@@ -40,14 +41,14 @@ class ConjunctionStudy(sequence.SequenceStudy):
             }
         )
         if preset != "paper":
-            config.task.update(least_T=40, loads=(64,), padded_to=0)
+            config.task.update(least_T=0, loads=(64,), padded_to=0)
             config.model.update(width=48, head_size=16, attention_heads=2, rotary=False)
             config.train.update(sequence.quick_training(preset, batch=32, steps=4400, lr=6e-3))
             config.train.update(answer_weight=0.1, smoothing=0.2, next_token=False)
             config.train.update(weight_decay=0.1, decay=0.25)
         if preset == "smoke":
             config.shallow = True
-            config.task.update(T=3, least_T=3, loads=(2,))
+            config.task.update(T=3, loads=(2,))
             config.model.update(width=8, head_size=8, window=4)
             config.eval.update(sequences=2, lengths=(3,), loads=(2,))
             config.eval.update(lesioned=((3, 2),), probe_sequences=8)
@@ -66,15 +67,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
         }
 
     def cells(self, config: ConfigDict) -> list[Cell]:
-        counts = [
-            "task.loads",
-            "eval.sequences",
-            "eval.lengths",
-            "eval.loads",
-            "eval.probe_sequences",
-        ]
-        sequence.require_counts(config, counts)
-        _check_evaluation(config.eval)
+        _check(config)
         train = config.train
         loss = {name: train[name] for name in ("next_token", "answer_weight", "smoothing")}
         task = Conjunction(**config.task, **loss)
@@ -130,11 +123,16 @@ class ConjunctionStudy(sequence.SequenceStudy):
             )
 
 
-def _check_evaluation(asked: ConfigDict) -> None:
-    """Refuse now what would otherwise fail after training."""
-    if not all(isinstance(cell, tuple) and len(cell) == 2 for cell in asked.lesioned):
-        raise ValueError(f"eval.lesioned must list pairs (T, N), not {asked.lesioned}")
-    for T, N in [*asked.lesioned, (1, max(asked.loads))]:
+def _check(config: ConfigDict) -> None:
+    """Refuse now what would otherwise fail, or mislead, after training."""
+    task, lesioned = config.task, config.eval.lesioned
+    counts = ["task.loads", "eval.sequences", "eval.lengths", "eval.loads", "eval.probe_sequences"]
+    sequence.require_counts(config, counts)
+    if not task.padded_to and (len(set(task.loads)) > 1 or task.least_T not in (0, task.T)):
+        raise ValueError("several task.loads or lengths need PAD tokens; set task.padded_to")
+    if not lesioned or not all(np.shape(c) == (2,) and {*map(type, c)} == {int} for c in lesioned):
+        raise ValueError(f"eval.lesioned must list pairs (T, N), not {lesioned}")
+    for T, N in [*lesioned, (1, max(config.eval.loads))]:
         Conjunction(T, (N,))
 
 
@@ -142,7 +140,7 @@ def _curriculum(task: Conjunction) -> list[tuple[float, Conjunction]]:
     """Tracking, then recall of two bindings, then of twelve in turns with the full task."""
 
     def smaller(T: int, N: int) -> Conjunction:
-        sizes = {"T": min(T, task.T), "least_T": None, "loads": (min(N, max(task.loads)),)}
+        sizes = {"T": min(T, task.T), "least_T": 0, "loads": (min(N, max(task.loads)),)}
         return dataclasses.replace(task, **sizes, visited=1.0)
 
     short, medium = smaller(12, 2), smaller(40, 12)

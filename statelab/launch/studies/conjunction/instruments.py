@@ -28,8 +28,8 @@ def grid(trained: Trained) -> Iterator[Row]:
 
 def lesions(trained: Trained) -> Iterator[Row]:
     """With no retraining, a channel's mixers add nothing; the residual stream and MLPs stay."""
-    asked = trained.config.eval
-    for (T, N), (channel, layers) in itertools.product(asked.lesioned, _channels(trained).items()):
+    asked, cells = trained.config.eval, dict.fromkeys(trained.config.eval.lesioned)
+    for (T, N), (channel, layers) in itertools.product(cells, _channels(trained).items()):
         scores = mean_scores(trained, _at(trained, T, N), asked.sequences, silenced=layers)
         yield {"metric": f"accuracy_without_{channel}", "value": scores["accuracy"], "T": T, "N": N}
 
@@ -54,7 +54,7 @@ def probes(trained: Trained) -> Iterator[Row]:
 
 def _at(trained: Trained, T: int, N: int) -> Conjunction:
     task = cast(Conjunction, trained.cell.task)
-    return dataclasses.replace(task, T=T, loads=(N,), least_T=None, next_token=False)
+    return dataclasses.replace(task, T=T, loads=(N,), least_T=0, next_token=False)
 
 
 def _channels(trained: Trained) -> dict[str, tuple[int, ...]]:

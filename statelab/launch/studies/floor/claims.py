@@ -128,6 +128,8 @@ def compressibility(rows: pd.DataFrame) -> Verdict:
     clauses = {}
     for block in (4, 16):
         found = bounds.half_load(errors(variant(rows, block=block), FITTED))
+        if np.isnan(found):
+            raise Vacuous(f"with blocks of {block}, the error does not rise through 0.5")
         effective = nominal * bounds.BITS / (bounds.BITS - np.log2(block))
         text = f"blocks of {block}: N50 {found:.1f}, predicted {effective:.1f}, plain {nominal:.1f}"
         clauses[text] = abs(np.log(found / effective)) < abs(np.log(found / nominal))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ml_collections import ConfigDict
 
@@ -95,6 +95,10 @@ class RecallStudy(sequence.SequenceStudy):
             for arm, mixers in self.arms(config).items()
         ]
 
+    def with_data(self, cells: Sequence[Cell], config: ConfigDict) -> Sequence[Cell]:
+        instruments.filler_text(config.eval.text)
+        return cells
+
     def measure(self, trained: Trained) -> Iterator[Row]:
         return instruments.measure(trained)
 
@@ -139,8 +143,8 @@ def _check(config: ConfigDict) -> None:
     if config.task.vocabulary < Recall.vocabulary:
         raise ValueError(f"task.vocabulary must be at least {Recall.vocabulary}")
     shortest = min(*asked.lengths, *asked.far_lengths, *asked.capped_lengths, 2**31)
-    for filler in asked.fillers:
-        Recall(config.task.K).filled(shortest, filler, instruments.filler_text(asked.text))
+    for filler in asked.fillers or ["none at all"]:
+        Recall(config.task.K).filled(shortest, filler, text=None)
 
 
 STUDY = RecallStudy()

@@ -40,10 +40,10 @@ def gap_interval(gaps: pd.Series) -> tuple[float, float]:
 
 def walk(rows: pd.DataFrame) -> Verdict:
     """From the largest cache down, for as long as the transformer keeps up with the state."""
-    plain = by_seed(rows, "transformer", "accuracy_without_filler")
-    if plain.mean() <= bar(rows):
-        detail = f"the uncapped transformer scores {listed(plain)}, so no M* is certified"
-        return Verdict("baseline non-competitive", detail)
+    for metric, where in [("accuracy_without_filler", {}), ("accuracy", {"length": DECISION})]:
+        if (uncapped := by_seed(rows, "transformer", metric, **where)).mean() <= bar(rows):
+            detail = f"the uncapped {metric} is {listed(uncapped)}, so no M* is certified"
+            return Verdict("baseline non-competitive", detail)
     state = by_seed(rows, "deltanet", "accuracy", length=DECISION)
     sizes = curve(rows, "transformer", "capped_accuracy", "M", length=DECISION).index
     caught, judged, detail = np.inf, 0, "every cap keeps up"
@@ -51,6 +51,10 @@ def walk(rows: pd.DataFrame) -> Verdict:
         capped = by_seed(rows, "transformer", "capped_accuracy", length=DECISION, M=M)
         if max(state.mean(), capped.mean()) <= bar(rows):
             continue
+        if state.mean() <= bar(rows):
+            raise Vacuous(
+                f"deltanet scores {listed(state)}, so a cache has nothing to keep up with"
+            )
         gaps, judged = state - capped, judged + 1
         if gaps.isna().any() or len(gaps) < 2:
             raise Incomplete("a paired interval needs the same two or more seeds of both arms")
@@ -69,7 +73,7 @@ def walk(rows: pd.DataFrame) -> Verdict:
     if not judged:
         return Verdict("TIE", "neither arm clears three times chance at any M")
     label = "WIN" if caught >= 8 else "TIE" if caught == 4 else "LOSE"
-    return Verdict(label, f"M* = {_size(rows, caught)}; {detail}")
+    return Verdict(label, f"M* = {_size(rows, caught)} to match {state.mean():.3f}; {detail}")
 
 
 def _size(rows: pd.DataFrame, M: float) -> str:

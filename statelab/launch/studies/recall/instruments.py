@@ -14,7 +14,7 @@ from ssm_hybrid.mixers import Attention, FastWeight
 from ssm_hybrid.mixers.attention import CACHES
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import state_bytes
-from statelab.launch.studies.sequence.measuring import observe
+from statelab.launch.studies.sequence.measuring import observe, on_fixed_examples
 from statelab.launch.study import Row, Trained
 from statelab.tasks.base import Model
 from statelab.tasks.corpus import prose
@@ -31,13 +31,7 @@ def measure(trained: Trained) -> Iterator[Row]:
     for name, size in _bytes(model, CLAUSE * task.K).items():
         yield {"metric": "state_bytes", "value": size, "item": name}
     if trained.config.task.hops > 1:
-        for h in range(1, MOST_HOPS + 1):
-            hopping = dataclasses.replace(task, least_hops=h, most_hops=h)
-            yield {
-                "metric": "hop_accuracy",
-                "value": accuracy(trained, hopping, asked.episodes),
-                "h": h,
-            }
+        yield from _hops(trained, task)
     elif isinstance(model.mixers[0], Attention):
         yield from _after_filler(trained, task, asked.lengths, asked.episodes)
         yield from _under_caps(trained, task)
@@ -52,7 +46,7 @@ def measure(trained: Trained) -> Iterator[Row]:
 
 
 def accuracy(trained: Trained, task: Recall, episodes: int, **options: Any) -> float:
-    return float(observe(_accuracy, trained, task, episodes, **options).mean())
+    return float(observe(_accuracy, on_fixed_examples(trained), task, episodes, **options).mean())
 
 
 def _accuracy(model: Model, task: Recall, batch: Episode, wiped: int = -1) -> Array:
@@ -73,6 +67,19 @@ def _after_filler(trained: Trained, task: Recall, lengths: Any, episodes: int) -
     for length in sorted(set(lengths)):
         for where, filled in _filled(trained, task, length):
             yield {"metric": "accuracy", "value": accuracy(trained, filled, episodes), **where}
+
+
+def _hops(trained: Trained, task: Recall) -> Iterator[Row]:
+    asked = trained.config.eval
+    for h in range(1, MOST_HOPS + 1):
+        hopping = dataclasses.replace(task, least_hops=h, most_hops=h)
+        yield {
+            "metric": "hop_accuracy",
+            "value": accuracy(trained, hopping, asked.episodes),
+            "h": h,
+        }
+        for row in _after_filler(trained, hopping, asked.lengths, asked.episodes):
+            yield row | {"metric": "hop_accuracy_after_filler", "h": h}
 
 
 def _under_caps(trained: Trained, task: Recall) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """Runs a trained backbone over fresh examples, a few at a time on each device."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -30,6 +31,11 @@ def observe(
     mesh = keys.sharding.mesh  # type: ignore[attr-defined]
     fixed = instrument, trained.model, mesh, tuple(options.items())
     return jax.device_get(_observe(*fixed, task, trained.variables, keys))
+
+
+def on_fixed_examples(trained: Trained) -> Trained:
+    """The same model, to be measured on the examples that every other seed is."""
+    return dataclasses.replace(trained, seed=0)
 
 
 def mean_scores(trained: Trained, task: Task, examples: int, **options: Any) -> dict[str, Any]:
