@@ -32,7 +32,7 @@ class Endless:
 
     def __post_init__(self) -> None:
         if not 1 <= self.keys <= 1024:
-            raise ValueError(f"keys must lie between 1 and 1024, not {self.keys}")
+            raise ValueError(f"the planted keys must number between 1 and 1024, not {self.keys}")
 
     @functools.partial(jax.jit, static_argnums=0)
     def plant(self, key: Array) -> Records:

@@ -1,7 +1,11 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import statelab
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -21,7 +25,7 @@ def test_the_readme_example_runs():
     assert names["direction"][0].tolist() == [0, 0, 0, 1, 0, 0, 0, 0]
 
 
-def test_the_model_examples_run_and_a_users_mixer_trains(tmp_path, monkeypatch, unoptimised):
+def test_the_model_examples_run_and_a_users_mixer_trains(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page, names = (DOCS / "models.md").read_text(), {"__name__": __name__}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)

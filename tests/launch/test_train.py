@@ -24,6 +24,8 @@ from statelab.launch.studies.sequence import SequenceStudy
 from tests.launch import toy_study
 from tests.launch.helpers import parameters, run_toy
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def toy_cell():
     return toy_study.STUDY.cells(toy_study.STUDY.config("cpu"))[0]
@@ -65,11 +67,12 @@ def test_a_seed_is_the_same_alone_among_others_and_in_groups(tmp_path, monkeypat
 def test_snapshots_hold_the_parameters_of_their_steps(tmp_path):
     class Keeping(type(toy_study.STUDY)):
         def cells(self, config):
-            cell = dataclasses.replace(super().cells(config)[0], curriculum=())
+            cell = super().cells(config)[0]
+            cell = dataclasses.replace(cell, curriculum=(), recipe=cell.recipe.replace(decay=0.0))
             return [dataclasses.replace(cell, snapshots=(0, min(7, cell.recipe.steps)))]
 
     def trained(steps):
-        overrides, workdir = {"train.steps": steps, "train.decay": 0}, tmp_path / str(steps)
+        overrides, workdir = {"train.steps": steps}, tmp_path / str(steps)
         statelab.run(Keeping(), overrides, seeds=[4], workdir=workdir)
         return statelab.load(workdir, toy_cell().arm, 4, study=Keeping())
 
@@ -222,7 +225,9 @@ def test_every_step_lowers_for_accelerators_and_seeds_need_no_collective(cell, m
         monkeypatch.setattr(jax, "pure_callback", lambda _, x, *a, **k: jnp.zeros(x.shape, x.dtype))
 
     def lowered(seeds, optimizer):
-        task, recipe = compiled.as_arrays((cell.task, cell.recipe.replace(optimizer=optimizer)))
+        task, recipe = compiled.as_arrays(
+            (cell.task, cell.recipe.replace(optimizer=optimizer, batch=8))
+        )
         program = Program(cell.model, devices.make_mesh(seeds, recipe.batch))
         states = jax.eval_shape(program.start, np.arange(seeds, dtype=np.uint32), task, recipe)
         export = jax.export.export(jax.jit(program.advance), platforms=["tpu", "cuda"])
@@ -235,7 +240,7 @@ def test_every_step_lowers_for_accelerators_and_seeds_need_no_collective(cell, m
 
 
 @pytest.mark.parametrize("cell", every_arm())
-def test_models_work_under_a_users_pmap(cell, unoptimised):
+def test_models_work_under_a_users_pmap(cell):
     task = cell.task
     variables = jax.jit(lambda: initial_state(cell.model, 0, task, cell.recipe).variables)()
 

@@ -10,6 +10,8 @@ from ssm_hybrid.mixers import LSTM, Attention, Delta, Diagonal, FastVector, Fast
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import Stream, state_bytes
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 class RunningSum(Mixer):
     @nn.nowrap
@@ -41,7 +43,7 @@ TOKENS = np.random.default_rng(0).integers(0, 20, (2, 23))
 
 
 @pytest.mark.parametrize("mixer", MIXERS.values(), ids=MIXERS)
-def test_pieces_and_streams_give_the_logits_of_the_whole(mixer, unoptimised):
+def test_pieces_and_streams_give_the_logits_of_the_whole(mixer):
     model = Backbone(20, 8, [mixer])
     (whole, after), variables = jax.jit(model.init_with_output)(jax.random.key(1), TOKENS)
 

@@ -8,6 +8,8 @@ from scipy.special import erf, expit, softmax
 from ssm_hybrid.mixers import Attention, Delta, Diagonal, FastVector, FastWeight
 from ssm_hybrid.model import Backbone
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def run(mixer, length=19, state=None, **extra):
     x = np.random.default_rng(0).normal(size=(1, length, 8)).astype(np.float32)

@@ -6,6 +6,8 @@ from ssm_hybrid.mixers import Attention, Delta, FastWeight
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import Stream, state_bytes
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 MODEL = Backbone(20, 8, [Delta(1, 8, 8), Attention(2)])
 PROMPT = np.random.default_rng(0).integers(0, 20, (2, 9))
 

@@ -9,6 +9,8 @@ from ncr.arms import CMLP, FWM, NCR, LoopedNCR, LoopedVec
 from ncr.bottleneck import bottleneck_leak
 from ncr.encoder import EncoderConfig
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 SMALL = EncoderConfig(width=8, layers=1, heads=2)
 KEYS, VALUES, QUERIES = np.random.default_rng(0).normal(size=(3, 2, 5, 6)).astype(np.float32)
 

@@ -13,6 +13,8 @@ from statelab.launch.commands.fit import fit
 from statelab.launch.errors import InputError
 from statelab.launch.studies.depth_scaling import STUDY, calibration, claims, systems
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 pytestmark = pytest.mark.xdist_group("depth-scaling")
 CELLS = {cell.arm: cell for cell in STUDY.cells(STUDY.config("smoke"))}
 

@@ -22,6 +22,8 @@ from tests.scan.cases import (
     quick_jit,
 )
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 broken_in_old_jax = pytest.mark.xfail(
     jax.__version_info__ < (0, 8),
     reason="JAX 0.7 cannot vmap a sharded axis over any shard_map or associative_scan gradient",

@@ -25,6 +25,8 @@ from tests.scan.cases import (
     split,
 )
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def looping(name):
     """The function, with chunks so small that short inputs still go round its loops."""

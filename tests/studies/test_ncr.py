@@ -8,6 +8,8 @@ import statelab
 from statelab.launch.analysis.seals import SealError
 from statelab.launch.studies.ncr import STUDY
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):

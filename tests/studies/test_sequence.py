@@ -17,6 +17,8 @@ from statelab.launch.request import Request
 from statelab.launch.step import initial_state
 from statelab.launch.studies import find_study
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 # Flax's LSTM has one bias of 1,024 a layer, where the published 1,019,904 counts two.
 PARAMETERS = {
     "s5": [247_556, 247_556, 280_840, 347_408, 427_776, 294_912, 1_086_720, 1_019_904 - 2048],
@@ -66,7 +68,7 @@ def test_cpu_arms_share_one_recipe_and_see_no_padding(name):
 
 
 @pytest.mark.parametrize("arm", [0, 2])
-def test_the_published_recall_loss_reaches_every_parameter(arm, unoptimised):
+def test_the_published_recall_loss_reaches_every_parameter(arm):
     cell = cells("recall", "paper")[arm]
     model, task = cell.model.clone(vocabulary=386, width=8), cell.task.replace(K=2, queries=2)
 
@@ -83,7 +85,7 @@ def test_the_published_recall_loss_reaches_every_parameter(arm, unoptimised):
 
 
 @pytest.fixture
-def smoke(unoptimised, monkeypatch, tmp_path):
+def smoke(monkeypatch, tmp_path):
     # Several devices and a long validation have their own tests, and would only slow these.
     mesh = devices.make_mesh(1, 1, 1)
     monkeypatch.setattr(devices, "make_mesh", lambda *_: mesh)
@@ -91,7 +93,6 @@ def smoke(unoptimised, monkeypatch, tmp_path):
     return functools.partial(statelab.run, preset="smoke", seeds=[0], workdir=tmp_path / "run")
 
 
-@pytest.mark.xdist_group("sequence")
 @pytest.mark.parametrize(
     ("name", "metrics", "figures"),
     [
@@ -120,7 +121,6 @@ def test_every_arm_runs(name, metrics, figures, smoke):
     }
 
 
-@pytest.mark.xdist_group("sequence")
 @pytest.mark.parametrize(
     ("name", "arm", "overrides", "metrics"),
     [

@@ -5,6 +5,8 @@ from scipy import stats
 
 from statelab.tasks.cycle import KCycle
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def draw(task, count):
     keys = jax.random.split(jax.random.key(0), count)

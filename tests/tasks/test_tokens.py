@@ -14,6 +14,8 @@ from statelab.tasks.endless import Endless
 from statelab.tasks.recall import Answers, Recall
 from statelab.tasks.s5 import S5
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 PAD, SEP, QUERY = range(3)
 GROUP = list(itertools.permutations(range(5)))
 SWAPS = [p for p in GROUP if sum(i != at for at, i in enumerate(p)) == 2]

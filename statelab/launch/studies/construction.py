@@ -52,18 +52,18 @@ class ConstructionStudy(Study):
 
     def config(self, preset: str) -> ConfigDict:
         lengths = (100, 200) if preset == "smoke" else (10**4, 10**5, 10**6, 10**7)
-        return ConfigDict({"task": {"keys": 8, "lengths": lengths}})
+        return ConfigDict({"task": {"planted": 8, "lengths": lengths}})
 
     def cells(self, config: ConfigDict) -> list[Cell]:
         require_counts(config, ["task.lengths"])
-        Endless(config.task.keys)
+        Endless(config.task.planted)
         if (needed := BYTES_A_TOKEN * max(config.task.lengths)) > psutil.virtual_memory().total / 2:
             raise ValueError(f"the index would need {needed / 2**30:.0f} GiB; lower task.lengths")
         return [Cell("hybrid")]
 
     def measure(self, trained: Trained) -> Iterator[Row]:
         """A length counts the tokens between the planted bindings and the queries."""
-        task = Endless(trained.config.task.keys)
+        task = Endless(trained.config.task.planted)
         planted = task.plant(trained.key("plant"))
         normals = jnp.asarray(construction.reflections(PERMUTATIONS))
         state, index = jnp.eye(5), [_written(planted)]
