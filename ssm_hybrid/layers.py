@@ -15,7 +15,7 @@ def uniform(fan_in: int) -> nn.initializers.Initializer:
     def initialise(key: Array, shape: tuple[int, ...], dtype: jnp.dtype = jnp.float32) -> Array:
         return jax.random.uniform(key, shape, dtype, -1, 1) * fan_in**-0.5
 
-    return initialise  # type: ignore[return-value]
+    return initialise
 
 
 def dense(inputs: int, outputs: int, bias: bool = False, name: str | None = None) -> nn.Dense:

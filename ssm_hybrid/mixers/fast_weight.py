@@ -35,9 +35,9 @@ class FastWeight(Mixer):
         return {"matrix": matrix, "tail": empty_tail(batch, 3 * self.size)}
 
     @nn.compact
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, x: Array, state: State | None = None, *, tokens: Array
-    ) -> tuple[Array, State]:  # type: ignore[override]
+    ) -> tuple[Array, State]:
         state = state or {}
         qkv, beta = projections(x, (3 * self.size,), (1,))
         qkv, tail = ShortConvolution(bias=False, name="convolution")(qkv, state.get("tail"))

@@ -64,7 +64,7 @@ class Conjunction:
 
     def sample(self, key: Array) -> Errand:
         draws, most = iter(jax.random.split(key, 6)), max(self.loads)
-        N = jax.random.choice(next(draws), np.int32(self.loads))
+        N = jax.random.choice(next(draws), jnp.array(self.loads))
         T = jax.random.randint(next(draws), (), self.least_T or self.T, self.T + 1)
         swaps = jax.random.randint(next(draws), (self.T,), 0, len(SWAPS))
         active = jnp.arange(self.T) >= self.T - T

@@ -9,6 +9,7 @@ from ncr import power
 from statelab.launch import cli
 from statelab.launch.plan import make_plan
 from statelab.launch.request import Request
+from statelab.launch.studies import find_study
 
 
 def call(monkeypatch, *words):
@@ -63,10 +64,9 @@ def test_bad_input_gets_one_line_and_writes_nothing(words, message, tmp_path, mo
 
 def test_list_names_every_study(monkeypatch, capsys):
     assert call(monkeypatch, "list") == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == [
-        "ncr",
-        "ncr-cost",
-    ]
+    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert listed == [find_study(name).name for name in statelab.studies()]
+    assert listed[:5] == ["ncr", "ncr-cost", "s5", "floor", "conjunction"]
 
 
 def test_overrides_take_the_settings_types_and_name_the_default_workdir():

@@ -71,8 +71,11 @@ class TextStudy(sequence.SequenceStudy):
         size = round(0.8 * model.width / model.heads)
         delta = Delta(model.heads, size, size, gated=True)
         index = Attention(model.heads, convolution=True)
-        mixed = [index if layer % PERIOD == PERIOD - 1 else delta for layer in range(model.layers)]
-        return dict(zip(ARMS, ([delta] * model.layers, mixed, [index] * model.layers), strict=True))
+        return {
+            "state": [delta] * model.layers,
+            "hybrid": [*[delta] * (PERIOD - 1), index] * (model.layers // PERIOD),
+            "attention": [index] * model.layers,
+        }
 
     def cells(self, config: ConfigDict) -> list[Cell]:
         sequence.require_counts(config, ["task.context", "model.heads", "eval.windows"])

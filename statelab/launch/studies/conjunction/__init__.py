@@ -140,8 +140,8 @@ def _curriculum(task: Conjunction) -> list[tuple[float, Conjunction]]:
     """Tracking, then recall of two bindings, then of twelve in turns with the full task."""
 
     def smaller(T: int, N: int) -> Conjunction:
-        sizes = {"T": min(T, task.T), "least_T": 0, "loads": (min(N, max(task.loads)),)}
-        return dataclasses.replace(task, **sizes, visited=1.0)
+        T, N = min(T, task.T), min(N, max(task.loads))
+        return dataclasses.replace(task, T=T, loads=(N,), least_T=0, visited=1.0)
 
     short, medium = smaller(12, 2), smaller(40, 12)
     tracking = dataclasses.replace(short, answer_weight=0.0, visited=0.0)

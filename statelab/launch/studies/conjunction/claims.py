@@ -113,7 +113,7 @@ def both_needed(rows: pd.DataFrame) -> Verdict:
     return verdict(clauses, divisible=False)
 
 
-_PASSING = [
+_PASSING: list[tuple] = [
     ("E-i", hybrid_passes, "hybrid passes (256, 64) and every easier cell", "0.801 there"),
     ("E-ii", state_is_bounded, "state passes (256, 4), and is 0.5 or less at (256, 64)", "0.269"),
     ("E-iii", fits_but_fails("attention8"), "attention8 passes (40, 4), fails T=256", "Fails both"),
@@ -121,7 +121,7 @@ _PASSING = [
     ("E-v", window_fails, "hybrid_window fails wherever N≥16", "0.275 and 0.044"),
     ("Witness", witness, "In some cell only hybrid passes", "Met in 7 cells"),
 ]
-_CHANNELS = [
+_CHANNELS: list[tuple] = [
     (
         "D-ii(a)",
         probes,

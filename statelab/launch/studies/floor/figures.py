@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from statelab.launch.store import describe
 from statelab.launch.studies.floor import bounds, claims
 from statelab.launch.studies.sequence.drawing import band, bands_by_arm, seed_bars
 
-FLOOR = {"color": "black", "ls": "--", "lw": 0.9}
+FLOOR: dict[str, Any] = {"color": "black", "ls": "--", "lw": 0.9}
 
 
 def draw(rows: pd.DataFrame) -> Iterator[Figure]:

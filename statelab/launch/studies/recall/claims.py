@@ -40,7 +40,8 @@ def gap_interval(gaps: pd.Series) -> tuple[float, float]:
 
 def walk(rows: pd.DataFrame) -> Verdict:
     """From the largest cache down, for as long as the transformer keeps up with the state."""
-    for metric, where in [("accuracy_without_filler", {}), ("accuracy", {"length": DECISION})]:
+    checked: dict[str, dict] = {"accuracy_without_filler": {}, "accuracy": {"length": DECISION}}
+    for metric, where in checked.items():
         if (uncapped := by_seed(rows, "transformer", metric, **where)).mean() <= bar(rows):
             detail = f"the uncapped {metric} is {listed(uncapped)}, so no M* is certified"
             return Verdict("baseline non-competitive", detail)

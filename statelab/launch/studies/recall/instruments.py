@@ -92,8 +92,8 @@ def _under_caps(trained: Trained, task: Recall) -> Iterator[Row]:
         while tokens < length + QUERY or asked.least_top_M >= M:
             tokens = M * _bytes(rival, 0)["matrix"] // per_token
             if tokens > SINKS:
-                policy = {"window": tokens - SINKS, "sinks": SINKS}
-                capped = model.clone(mixers=[mixer.clone(**policy) for mixer in model.mixers])
+                mixers = [m.clone(window=tokens - SINKS, sinks=SINKS) for m in model.mixers]
+                capped = model.clone(mixers=mixers)
                 held = sum(_bytes(capped, length)[name] for name in CACHES)
                 size = {"M": M, "cap_tokens": tokens, "cap_bytes": held}
                 limited = dataclasses.replace(

@@ -13,7 +13,8 @@ def band(axes: Axes, rows: pd.DataFrame, along: str, stretch: float = 1, **style
     """The mean over seeds against a condition, in a band from the least seed to the greatest."""
     values = rows.groupby(along)["value"]
     x = stretch * values.mean().index.to_numpy(float)
-    (line,) = axes.plot(x, values.mean(), **{"marker": "o", "ms": 3} | style)
+    style.setdefault("marker", "o")
+    (line,) = axes.plot(x, values.mean(), ms=3, **style)
     axes.fill_between(x, values.min(), values.max(), color=line.get_color(), alpha=0.15, lw=0)
     log_axis(axes.xaxis, base=2)
 
