@@ -11,6 +11,7 @@ from ssm_hybrid.access.layouts import BOTH, GLOBAL, NEITHER, STATE, WINDOW, Layo
 from ssm_hybrid.access.structure import Access, Layer
 
 ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8": 1}
+HEADS = "(lmhead)?model|for(causallm|conditionalgeneration|questionanswering|[a-z]+classification)"
 # These change what any family caches, in ways that no formula here follows.
 UNSUPPORTED = (
     "add_cross_attention",
@@ -138,7 +139,8 @@ def from_config(config: Mapping[str, Any], dtype: str = "bfloat16") -> Access:
         name = _architecture({"model_type": name, **given.values})
     family = FAMILIES[name]
     c = Fields({**family.defaults, **given.values}, given.itemsize)
-    if unsupported := [field for field in UNSUPPORTED if c.get(field)]:
+    ignored = (*UNSUPPORTED, *([] if family.window else ["sliding_window"]))
+    if unsupported := [field for field in ignored if c.get(field)]:
         raise ValueError(f"{name} with {unsupported[0]} is not an architecture that can be read")
     kinds = _layer_kinds(family, c)
     layers = {kind: _layer(name, family, kind, c) for kind in dict.fromkeys(kinds)}
@@ -151,11 +153,13 @@ def _architecture(config: Mapping[str, Any]) -> str:
     if (name := declared.removesuffix("_text")) not in FAMILIES:
         raise ValueError(f"unknown architecture {declared!r}")
     # Conversions to linear attention often keep the model_type of the dense model they came from.
-    stock = rf"{name.replace('_', '_?')}(text)?(for|model|lmhead)"
-    if config.get("architectures"):
-        for built in Fields(config, 0).entries("architectures", str):
-            if not re.match(stock, built, re.IGNORECASE):
-                raise ValueError(f"unknown architecture {built!r}, which is not a stock {name}")
+    stock = rf"{name.replace('_', '_?')}(text)?({HEADS})"
+    classes = Fields(config, 0).entries("architectures", str) if config.get("architectures") else []
+    if isinstance(remote := config.get("auto_map"), Mapping):
+        classes = [*classes, *(str(v).split(".")[-1] for k, v in remote.items() if "Model" in k)]
+    for built in classes:
+        if not re.fullmatch(stock, built, re.IGNORECASE):
+            raise ValueError(f"unknown architecture {built!r}, which is not a stock {name}")
     return name
 
 

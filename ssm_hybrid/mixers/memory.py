@@ -7,7 +7,7 @@ from jax import Array
 from jax.scipy.special import logit
 
 from ssm_hybrid.layers import ShortConvolution, empty_tail, linear, projections, unit
-from ssm_hybrid.memory import Gated, MatrixMemory, Rule
+from ssm_hybrid.memory import Delta, Gated, MatrixMemory, Rule
 from ssm_hybrid.memory.rules import SHARES
 from ssm_hybrid.mixers.base import Mixer, State
 
@@ -17,13 +17,13 @@ class Memory(Mixer):
 
     Every coefficient of the rule is a learned function of the token, centred on its given value:
     `forget` and `momentum` stay within [0, 1], and the rest between 0 and twice that value. The
-    default gate is smooth, so that its threshold has a gradient.
+    default gate is smooth, and its forgetting above 0, so that both have a gradient.
     """
 
     heads: int = 2
     key_size: int = 16
     value_size: int = 16
-    rule: Rule = Gated(sharpness=2.0)
+    rule: Rule = Gated(Delta(forget=0.01), sharpness=2.0)
 
     def __post_init__(self) -> None:
         self.require_positive("heads", "key_size", "value_size")

@@ -22,7 +22,7 @@ def documents(source: str = "") -> dict[str, str]:
         files = {root.name: root}
     elif source:
         found = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
-        files = {p.as_posix(): root / p for p in found if not any(n[0] == "." for n in p.parts)}
+        files = {p.as_posix(): root / p for p in found if not any(map(_is_hidden, p.parts))}
     else:
         folders = (path for path in root.iterdir() if path.name not in _NOT_PROSE)
         found = (p.relative_to(root) for f in folders for p in (f, *f.rglob("*.py")))
@@ -40,6 +40,10 @@ def documents(source: str = "") -> dict[str, str]:
 def prose(source: str = "") -> str:
     """All of a source's text, or by default the language reference that Python's help shows."""
     return "\n".join((documents(source) if source else topics).values())
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__pycache__"
 
 
 def _is_library_source(path: Path) -> bool:

@@ -166,3 +166,16 @@ def test_bad_sources(folder, command, source, content, cause):
 def test_a_name_on_the_hub(command):
     (model,) = json.loads(command("access", "EleutherAI/pythia-70m", "--json").stdout)["models"]
     assert model["kv_bytes_per_token"] == 2 * 6 * 512 * 2
+
+
+@pytest.mark.parametrize(
+    ("changed", "name"),
+    [
+        ({"auto_map": {"AutoModelForCausalLM": "own.LinearLlamaForCausalLM"}}, "LinearLlama"),
+        ({"architectures": ["LlamaForMambaCausalLM"]}, "LlamaForMamba"),
+        ({"sliding_window": 128}, "sliding_window"),
+    ],
+)
+def test_a_conversion_that_keeps_its_model_type_is_refused(changed, name):
+    with pytest.raises(ValueError, match=name):
+        from_config(LLAMA_70B | changed)

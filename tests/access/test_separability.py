@@ -100,7 +100,7 @@ def test_the_command_on_a_folder(project, command):
         for kind, counts in {"numbers": (3, 2), "identifiers": (4, 2)}.items()
         for window in (1, 8)
     }
-    table = command("collisions", project, "--glob", "*.py", "--window", 1).stdout
+    table = command("collisions", project, "--glob", "**/*.py", "--window", 1).stdout
     assert table.splitlines()[2].split() == [
         "identifiers",
         "1",

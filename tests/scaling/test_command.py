@@ -57,12 +57,23 @@ def test_a_table_gives_its_law(run):
         "depth,value\n" + "".join(reversed(ROWS)),
         "# " + CLEAN.replace(",", "   "),
         "".join(ROWS),
+        CLEAN.replace("value", "2024"),
+        "model,depth,value\n" + "".join(f"net-{i},{row}" for i, row in enumerate(ROWS)),
+        "id,depth,value\n" + "".join(f"#{i},{row}" for i, row in enumerate(ROWS)),
+        "statistic,depth,value\n" + "".join(f"mean,{row}" for row in ROWS),
         "".join(f'"{y}","{x}"\n' for x, y in (row.split(",") for row in CLEAN.split())),
     ],
     ids=lambda saved: repr(saved[:24]),
 )
 def test_a_table_as_people_save_it_gives_the_clean_result(run, saved):
     assert run(saved)["curves"] == run(CLEAN)["curves"]
+
+
+def test_a_short_power_law_keeps_its_beta(run):
+    noise = np.random.default_rng(0).lognormal(0, 0.03, 8)
+    table = "".join(f"{R},{2 * R**2 * e}\n" for R, e in enumerate(noise, 1))
+    printed = run(table, "--no-plot", as_json=False)
+    assert "Best: power" in printed and "no constant β" not in printed
 
 
 def test_lines_that_are_left_out_are_named(run):
@@ -84,6 +95,10 @@ def test_lines_that_are_left_out_are_named(run):
         (CLEAN + "2000,1e999\n", [], "line 26: '1e999' is not a finite number"),
         ("depth,a,b\n1,2,3\n", [], "give --y, from: depth, a, b"),
         ("depth,error,loss\n1,2,3\n", [], "'error' and 'loss' could each be --y"),
+        ("depth,mean,error\n1,2,3\n", [], "uncertainty of a mean; give --y"),
+        (CLEAN + "10⁴,7\n", [], r"line 26: '10\^4' is not a finite number"),
+        (CLEAN + CLEAN, [], "line 26 repeats the header"),
+        (CLEAN, ["--complement"], "needs values up to 1"),
         (CLEAN, ["--y", "valu"], "did you mean 'value'"),
         (CLEAN, ["--x", "value", "--y", "value"], "two roles"),
         ("depth,value\n1,2\n2,3\n3,5\n", [], "too few points"),

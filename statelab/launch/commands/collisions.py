@@ -101,7 +101,8 @@ def _files(path: str, patterns: Sequence[str]) -> Iterator[Path]:
         return
     inside = sorted(file.relative_to(root) for file in root.rglob("*") if file.is_file())
     visible = (file for file in inside if not any(part.startswith(".") for part in file.parts))
-    wanted = [pattern.lower() for pattern in patterns]
+    # A pattern already matches at any depth, where `match` would take ** for exactly one folder.
+    wanted = [pattern.lower().removeprefix("**/") for pattern in patterns]
     chosen = [root / file for file in visible if any(map(Path(str(file).lower()).match, wanted))]
     if not chosen:
         raise InputError(f"{path} holds no {', '.join(patterns)} file; name others with --glob")

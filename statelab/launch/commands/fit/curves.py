@@ -50,7 +50,14 @@ def read_curves(file: str, wanted: dict[str, str | None], decimal: str | None) -
     columns = _columns(header, body, wanted | {"y": "value"} if tidy else wanted)
     x, y, stem = columns["x"], columns["y"], path.parent / path.stem
     name, groups = header[y], [columns["group"]] if "group" in columns else []
+    if (
+        groups
+        and not wanted.get("group")
+        and len({_label(b, groups[0]) for b in body}) == len(body)
+    ):
+        groups = []  # it only names the rows, as in a table with one model of each depth
     if tidy:
+        groups = [columns["group"]] if "group" in columns else []
         name, body = _of_metric(header, body, x, wanted["y"], notes)
         groups = groups if wanted["group"] else _conditions(header, body, columns)
         stem = path.parent / f"{path.stem}.{re.sub(r'[^0-9A-Za-z_.@-]', '_', name)}"
@@ -89,12 +96,14 @@ def _split(lines: list[Line], x: str | None) -> tuple[list[str], list[Line], lis
     if not data:
         raise InputError("the table has no line with both a depth and a value")
 
-    def likeness(i: int) -> tuple[bool, bool, int, int]:
+    def likeness(i: int) -> tuple[bool, bool, bool, int, int]:
         keys = set(map(_key, lines[i].cells))
         roles = sum(bool(keys & names) for names in known.values())
-        return bool(keys & known["x"]), i < data[0], roles, i if i < data[0] else -i
+        return bool(keys & known["x"]), i < data[0], not numeric[i], roles, i if i < data[0] else -i
 
-    worded = [i for i in range(data[-1]) if sum(map(bool, lines[i].cells)) >= 2 and not numeric[i]]
+    # A header may name columns by numbers, such as years, if it also names the depth.
+    worded = [i for i in range(data[-1]) if not numeric[i] or likeness(i)[0]]
+    worded = [i for i in worded if sum(map(bool, lines[i].cells)) >= 2]
     at = max(worded, key=likeness, default=None)
     if at is None or not any(likeness(at)[:2]):
         header = [f"column {i + 1}" for i in range(len(lines[data[0]].cells))]
@@ -125,6 +134,8 @@ def _columns(header: list[str], body: list[Line], wanted: dict[str, str | None])
                 require_known("column", name, [text for text in header if text])
             if role not in columns:
                 raise InputError(f"the column {name!r} is given two roles")
+    if "y" not in columns and "error" in keys and set(keys) & set(SUMMARIES):
+        raise InputError("'error' could be the value, or the uncertainty of a mean; give --y")
     for role, (surest, others) in NAMES.items():
         choose(role, [surest])
         choose(role, others.split())
@@ -183,11 +194,19 @@ def _measured(
     if len(body) > MAX_ROWS:
         raise InputError(f"the table has {len(body):,} rows; the limit is {MAX_ROWS:,}")
     x, y, kept, left_out = columns["x"], columns["y"], [], collections.defaultdict(list)
+    # A first column of "#1, #2" or "mean, mean" labels the rows; it marks no comment or summary.
+    labels = all(line.cells[0].startswith("#") or _label(line, 0) in SUMMARIES for line in body)
     for line in body:
         depth, value = (line.cell(column).casefold() for column in (x, y))
-        if line.cells[0].startswith("#") or not re.match(r"[+-]?([.,]?\d|inf$)", depth):
+        if kept and (depth, value) == (header[x].casefold(), header[y].casefold()):
+            raise InputError(
+                f"line {line.number} repeats the header; remove it if this is one curve, or tell "
+                "the curves apart by a column for --group"
+            )
+        comment = line.cells[0].startswith("#") and not labels
+        if comment or not re.match(r"[+-]?([.,]?\d|inf$)", depth):
             left_out["no depth"].append(line.number)
-        elif columns.get("group") != 0 and _label(line, 0) in SUMMARIES:
+        elif not labels and columns.get("group") != 0 and _label(line, 0) in SUMMARIES:
             left_out["a summary of other lines"].append(line.number)
         elif any(line.cells[len(header) :]):
             raise InputError(

@@ -66,7 +66,8 @@ def _remarks(found: dict[str, Any]) -> Iterator[str]:
     if laws := found.get("composition"):
         yield f"Composition laws not ruled out: {', '.join(laws['consistent_with']) or 'none'}."
     if coupling := found.get("coupling"):
-        yield from _coupling(coupling, "shifted-power" in found["tied"])
+        # A pure power is the shifted one with R* = 1.
+        yield from _coupling(coupling, bool({"power", "shifted-power"} & set(found["tied"])))
     if error := found.get("suppression"):
         interval = (
             " [{:.2f}, {:.2f}]".format(*error.endpoint_interval) if error.endpoint_interval else ""

@@ -34,7 +34,7 @@ def sealed_forecasts(
     sealed, content = seals.unseal(path), read_json(path)
     if content["subject"] != subject:
         raise seals.SealError(
-            f"{path} was sealed for other rows before depth {before:g}; "
+            f"{path} was sealed for other rows before depth {before:g}, or for another column; "
             "restore them, or start another --seal"
         )
     forecasts = {

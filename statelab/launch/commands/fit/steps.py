@@ -35,7 +35,9 @@ def run(
     if family is not None:
         require_known("family", family, FAMILIES)
     source = read_curves(file, columns, decimal)
-    named_error = re.search(r"(?<![a-z])(err|errors?|loss)(?![a-z])", source.y.casefold())
+    named_error = re.search(
+        r"(?<![a-z])(err|errors?|loss|r?mse|mae|perplexity)(?![a-z])", source.y.casefold()
+    )
     observable = observable or ("error" if bool(named_error) != complement else "capability")
     source = _complement(source) if complement else source
     leverage = _leverage(gamma, observable)
@@ -96,6 +98,9 @@ def run(
 
 
 def _complement(source: Source) -> Source:
+    # Rounding can leave a cosine just above 1.
+    if (most := max(curve.values.max() for curve in source.curves.values())) > 1.001:
+        raise InputError(f"--complement needs values up to 1, and {source.y} reaches {most:g}")
     curves = {g: Curve.of(c.depths, 1 - c.values, c.seeds) for g, c in source.curves.items()}
     stem = epath.Path(f"{source.stem}.complement")
     return dataclasses.replace(source, y=f"1 − {source.y}", curves=curves, stem=stem)

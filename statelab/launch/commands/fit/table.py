@@ -42,9 +42,12 @@ def read_lines(path: epath.Path) -> tuple[list[Line], str]:
     if path.stat().length > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB")
     try:
-        text = unicodedata.normalize("NFKC", decode(path.read_bytes(), path)).replace("−", "-")
+        text = decode(path.read_bytes(), path)
     except ValueError as error:
         raise InputError(f"{path} is not text; save the table as CSV") from error
+    # Normalising would turn 10² into 102; with a caret it is refused as no number.
+    text = re.sub(r"(?<=\d)(?=[⁰¹²³⁴⁵⁶⁷⁸⁹⁻])", "^", text)
+    text = unicodedata.normalize("NFKC", text).replace("−", "-")
     if text.count("\n") > MAX_LINES:
         raise InputError(f"{path} is longer than the limit of {MAX_LINES:,} lines")
     lines = [line.strip(" \n") + "\n" for line in io.StringIO(text, newline=None)]

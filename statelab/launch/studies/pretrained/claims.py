@@ -26,7 +26,10 @@ def scale_trend(rows: pd.DataFrame) -> Verdict:
         raise Incomplete(f"no two families have {FEWEST_PAIRS} pairs that differ in size")
     detail = (f"{name} {r:+.2f} (p={p:.2g}, n={n})" for name, (r, p, n) in trends.items())
     held = [r > 0 and p < ALPHA for r, p, _ in trends.values()]
-    return Verdict(_label(held), f"Spearman: {'; '.join(detail)}")
+    measured = f"Spearman: {'; '.join(detail)}"
+    if unjudged := sorted(set(_across_families(rows)["families"]) - set(trends)):
+        raise Incomplete(f"{', '.join(unjudged)} lacks {FEWEST_PAIRS} such pairs. {measured}")
+    return Verdict(_label(held), measured)
 
 
 def stratification(rows: pd.DataFrame) -> Verdict:
