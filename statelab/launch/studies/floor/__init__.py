@@ -124,13 +124,13 @@ def _fitting(loads: tuple[int, ...], length: int, collisions: int) -> tuple[int,
 
 
 def _curriculum(task: Apple) -> list[tuple[float, Apple]]:
-    """Shorter streams first, each with loads that fill much of it."""
+    """Shorter streams first, without collisions, which would hide how to match a key."""
     stages = []
     for end, length, loads, queries in CURRICULUM:
-        length = min(task.length, max(length, 4 + 6 * (task.collisions + 1)))
-        loads = _fitting((2, *loads), length, task.collisions)[-len(loads) :]
-        queries = min(queries, task.queries)
-        stages.append((end, dataclasses.replace(task, length=length, loads=loads, queries=queries)))
+        length, queries = min(length, task.length), min(queries, task.queries)
+        loads = _fitting(loads, length, 0) or task.loads
+        short = dataclasses.replace(task, length=length, loads=loads, collisions=0, queries=queries)
+        stages.append((end, short))
     # Only crowded streams teach the keys that share a cluster apart.
     crowded = [(0.85, stages[-1][1]), (0.94, task)]
     return stages + [(end, dataclasses.replace(t, least=max(t.loads) // 2)) for end, t in crowded]
