@@ -193,7 +193,8 @@ def _measured(
     """The lines with a depth and a value. The rest are named in the notes."""
     if len(body) > MAX_ROWS:
         raise InputError(f"the table has {len(body):,} rows; the limit is {MAX_ROWS:,}")
-    x, y, kept, left_out = columns["x"], columns["y"], [], collections.defaultdict(list)
+    x, y, left_out = columns["x"], columns["y"], collections.defaultdict(list)
+    kept: list[Line] = []
     # A first column of "#1, #2" or "mean, mean" labels the rows; it marks no comment or summary.
     labels = all(line.cells[0].startswith("#") or _label(line, 0) in SUMMARIES for line in body)
     for line in body:
