@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 import pytest
+import submitit  # noqa: F401  Imported later, it would have absl close the stream that pytest reads.
 from jax._src import compiler
 
 jax.config.update("jax_num_cpu_devices", 8)
