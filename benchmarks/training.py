@@ -3,9 +3,11 @@
 python -m benchmarks.training ncr --preset paper --seeds 1,5,32
 """
 
+import math
 import multiprocessing
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 import click
 
@@ -13,9 +15,25 @@ from statelab.launch.request import Request
 from statelab.launch.terminal import print_table
 
 
-def time_step(request: Request, seeds: int, budget: float) -> list[str]:
+class Timing(NamedTuple):
+    """Seeds that do not fit together train in equal groups, one after another. One is timed."""
+
+    cell: str
+    seeds: int
+    mesh: str
+    steps: int  # of the whole recipe
+    groups: int
+    group_ms: float
+
+    @property
+    def ms(self) -> float:
+        """For every seed to take one step."""
+        return self.groups * self.group_ms
+
+
+def time_step(request: Request, seeds: int, budget: float) -> Timing:
+    """The median of five calls, or of as few as one where they outlast `budget` seconds."""
     import jax
-    import numpy as np
 
     from statelab.launch import devices
     from statelab.launch.compiled import CompiledCell
@@ -25,19 +43,18 @@ def time_step(request: Request, seeds: int, budget: float) -> list[str]:
     job = make_plan(request).jobs[0]
     devices.prepare(seeds, job.cell.recipe.batch, cluster=None)
     cell = CompiledCell(job.cell, seeds, request.group, Monitor())
-    states = cell.start(range(cell.size))
-    step, count, times = 0, 1, []
-    while len(times) < 5:
+    states, _ = cell.advance(cell.start(range(cell.size)), cell.task, 0, 1)
+    step, count, spent, times = 1, 1, 0.0, []
+    while len(times) < 5 and (spent < budget or not times):
         states, seconds = cell.advance(states, cell.task, step, step + count)
-        step += count
+        step, spent = step + count, spent + seconds
         if seconds < budget / 10:
             count *= 2
         else:
-            times.append(seconds / count)
-    whole = 1000 * statistics.median(times) * np.ceil(seeds / cell.size)
-    mesh = " × ".join(map(str, cell.program.mesh.shape.values()))
-    device = jax.devices()[0].device_kind
-    return [job.entry.name, str(seeds), f"{mesh} {device}", f"{whole:.2f}", f"{whole / seeds:.2f}"]
+            times.append(1000 * seconds / count)
+    shape = " × ".join(map(str, cell.program.mesh.shape.values()))
+    mesh, groups = f"{shape} {jax.devices()[0].device_kind}", math.ceil(seeds / cell.size)
+    return Timing(job.entry.name, seeds, mesh, cell.steps, groups, statistics.median(times))
 
 
 @click.command(help=__doc__)
@@ -54,7 +71,8 @@ def main(
     # A process for each, because the number of CPU devices is fixed once JAX has started.
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        rows = [pool.submit(time_step, request, int(n), seconds).result() for n in seeds.split(",")]
+        runs = [pool.submit(time_step, request, int(n), seconds).result() for n in seeds.split(",")]
+    rows = [[t.cell, t.seeds, t.mesh, f"{t.ms:.2f}", f"{t.ms / t.seeds:.2f}"] for t in runs]
     print_table(["Cell", "Seeds", "Mesh (seed × data)", "ms a step", "ms a step and seed"], rows)
 
 

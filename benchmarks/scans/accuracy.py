@@ -19,7 +19,7 @@ def accuracy(shapes: Sequence[Shape], rounds: int) -> None:
     for shape in shapes:
         for seeds in zip(*(_inputs(shape, seed) for seed in range(rounds)), strict=True):
             errors = (
-                max(_error(name, x, method) for name, _, x in seeds) for method in cases.METHODS
+                max(scan_error(name, x, method) for name, _, x in seeds) for method in cases.METHODS
             )
             row(*seeds[0][:2], shape, *(f"{error:.0e}" for error in errors))
 
@@ -45,13 +45,17 @@ def _inputs(shape: Shape, seed: int) -> Iterator[tuple[str, str, dict[str, Any]]
     yield "delta_rule", "bfloat16", x | {name: x[name].astype(jnp.bfloat16) for name in "qkv"}
 
 
-def _error(name: str, inputs: dict[str, Any], method: str) -> float:
+def scan_error(name: str, inputs: dict[str, Any], method: str | None) -> float:
+    """The largest error of one scan's outputs, state and gradients."""
     cotangents = cases.cotangents_for(name, inputs)
     actual = cases.compiled(getattr(scan, name), jit=jax.jit, method=method)(inputs, cotangents)
+    return largest_error(actual, oracle.solve(name, inputs, *cotangents))
+
+
+def largest_error(actual: Any, expected: Any) -> float:
+    """Over two trees of arrays, each relative to the expected array's norm."""
     errors = jax.tree.map(
-        lambda x, y: np.linalg.norm(oracle.widen(x) - y) / np.linalg.norm(y),
-        actual,
-        oracle.solve(name, inputs, *cotangents),
+        lambda x, y: np.linalg.norm(oracle.widen(x) - y) / np.linalg.norm(y), actual, expected
     )
     # A NaN must win the comparison, not slip through it.
-    return float(np.nan_to_num(jax.tree.leaves(errors), nan=np.inf).max())
+    return float(np.nan_to_num(jax.tree.leaves(errors), nan=np.inf, posinf=np.inf).max())

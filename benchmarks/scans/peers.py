@@ -25,6 +25,14 @@ def installed(name: str) -> str | None:
         return None
 
 
+def require_same_results(actual: Any, expected: Any, peer: str) -> None:
+    for pair in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        x, y = (np.asarray(z.float().cpu() if hasattr(z, "cpu") else z, np.float32) for z in pair)
+        # Loose, because on accelerators peers multiply at reduced precision.
+        if not np.linalg.norm(x - y) <= 5e-2 * np.linalg.norm(y):
+            raise RuntimeError(f"{peer} computes something else, so its time would mean nothing")
+
+
 def delta_jobs(inputs: dict[str, jax.Array], weights: jax.Array) -> Iterator[tuple[str, str, Job]]:
     """Yields (peer, setting, job) for every installed delta rule at every setting worth trying."""
     for unroll in (1, 4):
@@ -35,7 +43,7 @@ def delta_jobs(inputs: dict[str, jax.Array], weights: jax.Array) -> Iterator[tup
     for size in sorted({min(size, length) for size in CHUNK_SIZES}):
         if installed("maxtext"):
             for inverse in ("block_doubling", "solve"):
-                rule = functools.partial(_maxtext, chunk_size=size, chunk_inverse=inverse)
+                rule = functools.partial(maxtext, chunk_size=size, chunk_inverse=inverse)
                 yield "MaxText", f"{size}, {inverse}", forward_backward(rule, inputs, weights)
         if installed("transformers") and installed("torch"):
             yield "transformers", str(size), _transformers(inputs, weights, size)
@@ -121,7 +129,7 @@ def _maxtext_rule() -> Callable[..., Any]:
     return scope["jax_chunk_gated_delta_rule"]
 
 
-def _maxtext(
+def maxtext(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -129,23 +137,37 @@ def _maxtext(
     log_decay: jax.Array | None = None,
     **settings: Any,
 ) -> jax.Array:
+    """MaxText's chunked rule, with the arguments of `delta_rule`."""
     # It has no ungated form; a constant gate lets XLA fold away what it can.
     gate = jnp.zeros_like(beta) if log_decay is None else log_decay
     return _maxtext_rule()(q, k, v, gate, beta, compute_dtype=jnp.float32, **settings)[0]
 
 
 def _transformers(inputs: dict[str, jax.Array], weights: jax.Array, chunk_size: int) -> Job:
-    torch = importlib.import_module("torch")
     model = importlib.import_module("transformers.models.qwen3_next.modeling_qwen3_next")
+
+    def rule(q: Any, k: Any, v: Any, beta: Any, log_decay: Any = None) -> Any:
+        gate = beta.new_zeros(beta.shape) if log_decay is None else log_decay
+        return model.torch_chunk_gated_delta_rule(q, k, v, gate, beta, chunk_size=chunk_size)[0]
+
+    return torch_job(rule, inputs, weights)
+
+
+def torch_job(
+    function: Callable[..., Any], inputs: dict[str, jax.Array], weights: jax.Array
+) -> Job:
+    """`forward_backward` for a PyTorch function, on copies of the arrays in the same dtypes."""
+    torch = importlib.import_module("torch")
     device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
-    x = {n: torch.tensor(np.array(a), device=device, requires_grad=True) for n, a in inputs.items()}
-    gate = x.get("log_decay", torch.zeros_like(x["beta"]))
-    cotangent = torch.tensor(np.array(weights), device=device)
+
+    def copy(array: jax.Array) -> Any:
+        dtype = getattr(torch, array.dtype.name)
+        return torch.tensor(np.array(array, np.float32), dtype=dtype, device=device)
+
+    x, cotangent = {n: copy(a).requires_grad_() for n, a in inputs.items()}, copy(weights)
 
     def job() -> tuple[Any, dict[str, Any]]:
-        out, _ = model.torch_chunk_gated_delta_rule(
-            x["q"], x["k"], x["v"], gate, x["beta"], chunk_size=chunk_size
-        )
+        out = function(**x)
         gradients = torch.autograd.grad(out, list(x.values()), cotangent)
         if device == "cuda":
             torch.cuda.synchronize()

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from benchmarks.scans import peers, problems
 from benchmarks.scans.problems import Shape
@@ -110,18 +109,10 @@ def _race(
     expected = ours()
     best: dict[str, tuple[float, str, Job]] = {OURS: (0, "", ours)}
     for peer, setting, job in rivals:
-        _require_same_results(job(), expected, f"{peer} ({setting})")
+        peers.require_same_results(job(), expected, f"{peer} ({setting})")
         ms = median_ms({"": job}, rounds=1)[""]
         if peer not in best or ms < best[peer][0]:
             best[peer] = ms, setting, job
     times = median_ms({name: job for name, (_, _, job) in best.items()}, rounds)
     notes = {name: f" ({setting})" if setting else "" for name, (_, setting, _) in best.items()}
     return times, [number(times[n]) + notes[n] if n in times else "absent" for n in names]
-
-
-def _require_same_results(actual: Any, expected: Any, peer: str) -> None:
-    for x, y in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
-        x, y = np.asarray(x.cpu() if hasattr(x, "cpu") else x), np.asarray(y)
-        # Loose, because on accelerators peers multiply at reduced precision.
-        if not np.linalg.norm(x - y) <= 5e-2 * np.linalg.norm(y):
-            raise RuntimeError(f"{peer} computes something else, so its time would mean nothing")
