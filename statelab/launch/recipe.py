@@ -1,11 +1,15 @@
 """How a model is optimised."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import Array
 
 from statelab.launch.errors import InputError, require_known
+from statelab.launch.soap import scale_by_soap
 
 MAX_STEPS = 10**9
 
@@ -19,19 +23,21 @@ class Recipe:
     steps: int = 1000
     lr: float = 1e-3
     warmup: int = 0  # steps over which the rate rises linearly
-    decay: float = 0.0  # the last share of the steps, over which it falls linearly to zero
+    decay: float = 0.0  # the last share of the steps, over which it falls to zero
     weight_decay: float = 0.0
     b2: float = 0.999
     clip: float = 1.0  # of each seed's global gradient norm
+    decay_power: float = 1.0  # 1 falls linearly; more spends longer at the smallest rates
 
     def validate(self) -> None:
-        require_known("optimizer", self.optimizer, ("adam", "muon"))
+        require_known("optimizer", self.optimizer, ("adam", "muon", "soap"))
         for name, holds, wanted in [
             ("batch", 1 <= self.batch < 2**31, "between 1 and 2^31 - 1"),
             ("steps", 1 <= self.steps <= MAX_STEPS, f"between 1 and {MAX_STEPS}"),
             ("lr", self.lr > 0, "positive"),
             ("warmup", 0 <= self.warmup <= MAX_STEPS, f"between 0 and {MAX_STEPS}"),
             ("decay", 0 <= self.decay <= 1, "between 0 and 1"),
+            ("decay_power", self.decay_power > 0, "positive"),
             ("weight_decay", self.weight_decay >= 0, "zero or more"),
             ("b2", 0 <= self.b2 < 1, "at least 0 and below 1"),
             ("clip", self.clip > 0, "positive"),
@@ -42,7 +48,7 @@ class Recipe:
     def rate(self, step: Array | int) -> Array:
         rising = (step + 1) / jnp.maximum(self.warmup, 1)
         falling = (self.steps - step) / jnp.maximum(self.decay * self.steps, 1)
-        return self.lr * jnp.minimum(1, jnp.minimum(rising, falling))
+        return self.lr * jnp.minimum(1, jnp.minimum(rising, falling**self.decay_power))
 
     def b1(self, step: Array | int) -> Array | float:
         """Adam's momentum."""
@@ -54,6 +60,12 @@ class Recipe:
             # Matrices get Muon, scaled so that Adam's rates carry over; the rest get Adam.
             update = optax.contrib.muon(
                 rate, weight_decay=self.weight_decay, adam_b1=b1, adam_b2=b2, consistent_rms=0.2
+            )
+        elif self.optimizer == "soap":
+            update = optax.chain(
+                scale_by_soap(step, b1, b2),
+                optax.add_decayed_weights(self.weight_decay, _matrices),
+                optax.scale(-rate),
             )
         else:
             update = optax.adamw(rate, b1, b2, weight_decay=self.weight_decay)
@@ -87,6 +99,10 @@ class OneCycle(Recipe):
 
 
 SCHEDULES = {"linear": Recipe, "cosine": Cosine, "one_cycle": OneCycle}
+
+
+def _matrices(params: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.ndim == 2, params)
 
 
 def _ease(first: float, last: float, done: Array | int, total: Array | int) -> Array:
