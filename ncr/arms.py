@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from ncr.encoder import EncoderConfig, LayerNorm, OperatorEncoder, SetEncoder
 from ncr.power import power_read
+from ssm_hybrid.scan import delta_rule
 
 Depths = tuple[int, ...]
 TRAINED_DEPTHS = (1, 2, 3)
@@ -28,7 +29,7 @@ class Arm(nn.Module):
         self.writer = OperatorEncoder(self.encoder)
 
     def write(self, keys: Array, values: Array, queries: Array) -> Array:
-        return self.writer(keys, values)
+        return self.writer(jnp.concatenate([keys, values], axis=-1), (self.d, self.d))
 
     def read(self, state: Array, queries: Array, depths: Depths) -> Array:
         raise NotImplementedError
@@ -41,6 +42,30 @@ class NCR(Arm):
         asked = einops.repeat(queries, "b q d -> b (h q) d", h=len(depths))
         direction, _ = power_read(state, asked, np.repeat(depths, queries.shape[1]))
         return einops.rearrange(direction, "b (h q) d -> b h q d", h=len(depths))
+
+
+class DeltaNCR(NCR):
+    """NCR's read of a learned delta-rule memory. Unlike the encoder, this write has a prior.
+
+    It learns its map of the keys, and the rate of each pass over the pairs. One pass is exact only
+    if the mapped keys are orthogonal; many converge whenever they are independent.
+    """
+
+    passes: int = 64
+
+    def setup(self) -> None:
+        self.features = self.param("features", nn.initializers.lecun_normal(), (self.d, self.d))
+        self.rates = self.param("rates", nn.initializers.zeros, (self.passes,))
+
+    def write(self, keys: Array, values: Array, queries: Array) -> Array:
+        mapped = _apply(self.features, keys)
+        size = jnp.linalg.norm(mapped, axis=-1, keepdims=True)
+        k, v = (
+            einops.repeat(x / size, "b k d -> b (n k) 1 d", n=self.passes) for x in (mapped, values)
+        )
+        beta = jnp.repeat(2 * nn.sigmoid(self.rates), keys.shape[1])
+        _, memory = delta_rule(k, k, v, jnp.broadcast_to(beta[:, None], k.shape[:-1]))
+        return _apply(self.features.T, memory[:, 0].mT)
 
 
 class LoopedNCR(Arm):

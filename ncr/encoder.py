@@ -7,7 +7,6 @@ import math
 import einops
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 LayerNorm = functools.partial(nn.LayerNorm, epsilon=1e-5)
@@ -23,6 +22,8 @@ class EncoderConfig:
     input_gain: float = 1.0
     row_query_sd: float = 0.02
     torch_init: bool = True  # PyTorch's default initialisers, or else Flax's
+    silent_layers: bool = False  # whether each layer starts by adding nothing
+    readout_gain: float = 1.0  # scales the first weights of what the row queries read
 
     def __post_init__(self) -> None:
         if min(self.width, self.layers, self.heads) < 1 or self.width % self.heads:
@@ -31,10 +32,10 @@ class EncoderConfig:
                 "positive, and heads must divide width"
             )
 
-    def dense(self, fan_in: int, features: int, name: str) -> nn.Dense:
+    def dense(self, fan_in: int, features: int, name: str, gain: float = 1.0) -> nn.Dense:
         if not self.torch_init:
-            return nn.Dense(features, name=name)
-        init = _uniform(fan_in**-0.5)
+            return nn.Dense(features, kernel_init=_lecun(gain), name=name)
+        init = _uniform(gain * fan_in**-0.5)
         return nn.Dense(features, kernel_init=init, bias_init=init, name=name)
 
 
@@ -42,15 +43,20 @@ def _uniform(bound: float) -> nn.initializers.Initializer:
     return functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
 
 
+def _lecun(gain: float = 1.0) -> nn.initializers.Initializer:
+    return nn.initializers.variance_scaling(gain**2, "fan_in", "truncated_normal")
+
+
 class Attention(nn.Module):
     config: EncoderConfig
+    gain: float  # of the output's first weights
 
     @nn.compact
     def __call__(self, x: Array, context: Array) -> Array:
         width, heads = self.config.width, self.config.heads
-        into = out = nn.linear.default_kernel_init
+        into, out = _lecun(), _lecun(self.gain)
         if self.config.torch_init:
-            into, out = _uniform(math.sqrt(1.5 / width)), _uniform(width**-0.5)
+            into, out = _uniform(math.sqrt(1.5 / width)), _uniform(self.gain * width**-0.5)
 
         def project(source: Array, name: str) -> Array:
             projected = nn.Dense(width, kernel_init=into, name=name)(source)
@@ -63,31 +69,33 @@ class Attention(nn.Module):
 
 
 class SetEncoder(nn.Module):
-    """Pre-LayerNorm transformer layers with no positions: [B, N, 2d] -> [B, N, width]."""
+    """Pre-LayerNorm transformer layers with no positions: [B, N, features] -> [B, N, width]."""
 
     config: EncoderConfig
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
         config, width = self.config, self.config.width
+        gain = 0.0 if config.silent_layers else 1.0
         x = config.dense(tokens.shape[-1], width, "embed")(tokens * config.input_gain)
         for layer in range(config.layers):
             normed = LayerNorm()(x)
-            x += Attention(config)(normed, normed)
+            x += Attention(config, gain)(normed, normed)
             hidden = nn.relu(config.dense(width, 4 * width, f"up_{layer}")(LayerNorm()(x)))
-            x += config.dense(4 * width, width, f"down_{layer}")(hidden)
+            x += config.dense(4 * width, width, f"down_{layer}", gain)(hidden)
         return x
 
 
 class OperatorEncoder(nn.Module):
-    """Writes Z [B, d, d] from keys and values [B, K, d]; a learned query reads out each row."""
+    """Writes a matrix [B, rows, d] from tokens [B, N, features]; a learned query reads each row."""
 
     config: EncoderConfig
 
     @nn.compact
-    def __call__(self, keys: Array, values: Array) -> Array:
-        config, d = self.config, keys.shape[-1]
-        encoded = SetEncoder(config)(jnp.concatenate([keys, values], axis=-1))
-        rows = self.param("rows", nn.initializers.normal(config.row_query_sd), (d, config.width))
-        read = LayerNorm()(rows + Attention(config)(rows, encoded))
+    def __call__(self, tokens: Array, shape: tuple[int, int]) -> Array:
+        config, (count, d) = self.config, shape
+        encoded = SetEncoder(config)(tokens)
+        start = nn.initializers.normal(config.row_query_sd)
+        rows = self.param("rows", start, (count, config.width))
+        read = LayerNorm()(rows + Attention(config, config.readout_gain)(rows, encoded))
         return config.dense(config.width, d, "to_row")(read)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,12 +43,15 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
     study = study or find_study(request.study)
     preset = flatten(study.config(request.preset))
     study.config("paper")  # the report needs it, so a study without one should fail now
-    settings, axes = _resolve(request, preset)
-    jobs = [
-        job
-        for values in itertools.product(*axes.values())
-        for job in _jobs(study, settings, dict(zip(axes, values, strict=True)), seeds)
-    ]
+    settings, axes, given = _resolve(request, preset)
+    derived = study.derived(request.preset)
+    rules = {key: rule for key, rule in derived.items() if key not in given}
+    usual = _derive(rules, preset | settings)
+    jobs = []
+    for values in itertools.product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        point |= {k: v for k, v in _derive(rules, settings | point).items() if v != usual[k]}
+        jobs += _jobs(study, settings | usual, point, seeds)
     if request.arms is not None:
         arms = [arm.strip() for arm in request.arms.split(",")]
         for arm in arms:
@@ -56,14 +59,21 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
         jobs = [job for job in jobs if job.cell.arm in arms]
     else:
         jobs = [job for job in jobs if not job.cell.optional]
-    changed = {key: value for key, value in settings.items() if value != preset[key]}
+    changed = {k: v for k, v in settings.items() if k in given and (v != preset[k] or k in derived)}
     changed |= dict.fromkeys(axes, "sweep") | ({"seeds": request.seeds} if seeds else {})
     name = folder_name(f"{study.name}-{request.preset}", changed)
-    return Plan(study, settings, jobs, request.workdir or f"runs/{name}")
+    return Plan(study, settings | usual, jobs, request.workdir or f"runs/{name}")
 
 
-def _resolve(request: Request, preset: Settings) -> tuple[Settings, dict[str, list[Any]]]:
-    """Apply the config file, then the command line. Returns the fixed settings and the axes."""
+def _derive(rules: Mapping[str, Callable[[ConfigDict], Any]], settings: Settings) -> Settings:
+    found: Settings = {}
+    for key, rule in rules.items():
+        found[key] = settings_of.typed(key, rule(unflatten(settings | found)), settings)
+    return found
+
+
+def _resolve(request: Request, preset: Settings) -> tuple[Settings, dict[str, list[Any]], set[str]]:
+    """The config file, then the command line: the fixed settings, the axes, and the keys given."""
     settings, axes = _from_file(request.config, preset) if request.config else (preset, {})
     overrides = dict(settings_of.parse_override(text, preset) for text in request.overrides)
     axes = {key: values for key, values in axes.items() if key not in overrides}
@@ -77,7 +87,8 @@ def _resolve(request: Request, preset: Settings) -> tuple[Settings, dict[str, li
     }
     if not 1 <= (points := math.prod(map(len, axes.values()))) <= MAX_POINTS:
         raise InputError(f"the sweep has {points} points; it must have 1 to {MAX_POINTS}")
-    return {key: value for key, value in (settings | overrides).items() if key not in axes}, axes
+    fixed = {key: value for key, value in (settings | overrides).items() if key not in axes}
+    return fixed, axes, {*overrides, *axes, *(key for key in fixed if fixed[key] != preset[key])}
 
 
 def _from_file(file: str, preset: Settings) -> tuple[Settings, dict[str, list[Any]]]:

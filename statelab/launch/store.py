@@ -37,7 +37,7 @@ class Entry:
 
     arm: str
     conditions: dict[str, Any]
-    point: dict[str, Any]  # the values of the swept keys
+    point: dict[str, Any]  # the values of the swept keys, and of any defaults that follow them
     seeds: list[int]
     steps: int
     definition: dict[str, Any]  # the fields of its model, task and recipe

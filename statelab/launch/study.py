@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
@@ -97,6 +97,10 @@ class Study(abc.ABC):
         Keys under `train` and `model` are hyperparameters: where a sweep varies them, the report
         picks the best on validation data. Other keys are conditions, and are judged apart.
         """
+
+    def derived(self, preset: str) -> Mapping[str, Callable[[ConfigDict], Any]]:
+        """Keys whose default follows other settings. They are worked out in order, unless given."""
+        return {}
 
     @abc.abstractmethod
     def cells(self, config: ConfigDict) -> Sequence[Cell]:

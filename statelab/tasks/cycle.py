@@ -11,10 +11,11 @@ from jax import Array
 from statelab.tasks.base import Model
 
 THRESHOLDS = (0.9, 0.95, 0.99)
+MAX_CORRELATION = 0.75  # much beyond it, the mean of the entities would count as recovering each
 
 
 class Episode(NamedTuple):
-    keys: Array  # [K, d], orthonormal
+    keys: Array  # [K, d], unit vectors
     values: Array  # [K, d], each key's successor
     queries: Array  # [K, d]
     targets: Array  # [depths, K, d]
@@ -23,8 +24,9 @@ class Episode(NamedTuple):
 
 @struct.dataclass
 class KCycle:
-    """K orthonormal entities in d dimensions, joined in one uniformly random cycle.
+    """K entities in d dimensions, joined in one uniformly random cycle.
 
+    The cosine of any two entities is `correlation`, so by default they are orthonormal.
     With `exhaustive`, every entity is asked about, and scored at every depth. Otherwise K queries
     are drawn with replacement, and the loss takes one depth for each. The loss leaves out depths
     above `loss_depth`.
@@ -35,16 +37,33 @@ class KCycle:
     depths: tuple[int, ...] = struct.field(pytree_node=False, default=(1, 2, 3))
     exhaustive: bool = struct.field(pytree_node=False, default=False)
     loss_depth: float = np.inf
+    correlation: float = struct.field(pytree_node=False, default=0.0)
 
     def __post_init__(self) -> None:
         if not 2 <= self.K <= self.d:
             raise ValueError(
-                f"K={self.K} must lie between 2 and d={self.d}: the entities are orthonormal"
+                f"K={self.K} must lie between 2 and d={self.d}: the entities are independent"
+            )
+        if not 0 <= self.correlation <= MAX_CORRELATION:
+            raise ValueError(
+                f"correlation must lie between 0 and {MAX_CORRELATION}, not {self.correlation}"
             )
 
     def sample(self, key: Array) -> Episode:
-        entity_key, cycle_key, query_key, depth_key = jax.random.split(key, 4)
-        entities = _orthonormalise(jax.random.normal(entity_key, (self.K, self.d)))
+        entity_key, *rest = jax.random.split(key, 4)
+        return self.episode(self.entities(entity_key), *rest)
+
+    def entities(self, key: Array) -> Array:
+        frame = _orthonormalise(jax.random.normal(key, (self.K, self.d)))
+        if not self.correlation:
+            return frame
+        # The square root of the Gram matrix scales the mean by one factor, and the rest by another.
+        own, shared = np.sqrt([1 - self.correlation, 1 + (self.K - 1) * self.correlation])
+        return float(own) * frame + float(shared - own) * frame.mean(axis=0)
+
+    def episode(
+        self, entities: Array, cycle_key: Array, query_key: Array, depth_key: Array
+    ) -> Episode:
         # Entities are exchangeable, so i -> i+1 listed in random order is a uniform K-cycle.
         listed = jax.random.permutation(cycle_key, self.K)
         allowed = np.array(self.depths, np.float32)[:, None] <= self.loss_depth
@@ -78,8 +97,8 @@ class KCycle:
     @property
     def chance(self) -> dict[str, float]:
         """The scores of naming one of the episode's entities at random."""
-        names = ["mean_cos", *(f"recovered_frac@{bar}" for bar in THRESHOLDS)]
-        return dict.fromkeys(names, 1 / self.K)
+        recovered = {f"recovered_frac@{bar}": 1 / self.K for bar in THRESHOLDS}
+        return {"mean_cos": (1 + (self.K - 1) * self.correlation) / self.K, **recovered}
 
 
 def cosine(reads: Array, unit_targets: Array) -> Array:

@@ -21,6 +21,7 @@ from statelab.launch.recipe import Cosine, OneCycle
 from statelab.launch.step import Program, initial_state
 from statelab.launch.studies import find_study
 from statelab.launch.studies.sequence import SequenceStudy
+from statelab.tasks.cycle import KCycle
 from tests.launch import toy_study
 from tests.launch.helpers import parameters, run_toy
 
@@ -212,6 +213,8 @@ def every_arm():
             kinds = {(type(m), bool(getattr(m, "window", None))): m for m in mixers}
             model = trained[0].model.clone(mixers=kinds.values())
             trained = [dataclasses.replace(trained[0], arm="all", model=model)]
+        elif study.name == "ncr-ablation":  # its arms are `ncr` under other settings
+            continue
         for cell in trained:
             cells.setdefault(
                 (cell.model, cell.task), pytest.param(cell, id=f"{study.name}-{cell.arm}")
@@ -233,7 +236,10 @@ def test_every_step_lowers_for_accelerators_and_seeds_need_no_collective(cell, m
         export = jax.export.export(jax.jit(program.advance), platforms=["tpu", "cuda"])
         return export(states, task, recipe, np.int32(0), np.int32(1)).mlir_module()
 
-    by_seed, by_batch = lowered(8, "muon"), lowered(1, "adam")
+    by_seed, by_batch = (
+        lowered(8, "soap" if isinstance(cell.task, KCycle) else "muon"),
+        lowered(1, "adam"),
+    )
     assert "all_reduce" in by_batch
     for word in ("all_reduce", "all_gather", "all_to_all", "collective_permute", "callback"):
         assert word not in by_seed

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from scipy import special
 
-from ncr.arms import CMLP, FWM, NCR, LoopedNCR, LoopedVec
+from ncr.arms import CMLP, FWM, NCR, DeltaNCR, LoopedNCR, LoopedVec
+from ncr.bank import Bank
 from ncr.bottleneck import bottleneck_leak
-from ncr.encoder import EncoderConfig
+from ncr.encoder import EncoderConfig, SetEncoder
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -91,6 +92,35 @@ def test_the_encoder_sees_a_set_of_pairs_and_no_query():
     write = jax.jit(functools.partial(arm.apply, variables, method="write"))
     np.testing.assert_allclose(write(KEYS[:, ::-1], VALUES[:, ::-1], -QUERIES), state, atol=1e-5)
     assert np.abs(write(KEYS[:, ::-1], VALUES, QUERIES) - state).max() > 1e-5
+
+
+def test_the_delta_write_is_the_delta_rule_on_mapped_keys():
+    _, variables, state = written(DeltaNCR)
+    W, rates = (np.float64(variables["params"][name]) for name in ("features", "rates"))
+    memory = np.zeros((6, 6))
+    for rate in 2 * special.expit(rates):
+        for key, value in zip(KEYS[0] @ W.T, VALUES[0], strict=True):
+            memory += rate * np.outer(value - memory @ key, key) / (key @ key)
+    np.testing.assert_allclose(state[0], memory @ W, atol=1e-3)
+
+
+def test_a_bank_reads_each_relations_own_operator_and_sees_the_tags():
+    bank, tags = Bank(NCR(6, SMALL), 2), np.array([[0, 1, 1, 0, 1]] * 2)
+    inputs = KEYS, VALUES, tags, np.stack([QUERIES] * 2, axis=1)
+    reads, variables = jax.jit(lambda: bank.init_with_output(jax.random.key(0), *inputs, (3,)))()
+    write = jax.jit(functools.partial(bank.apply, variables, KEYS, VALUES, method="write"))
+    operators = np.float64(write(tags))
+    for tag in range(2):
+        want = matrix_power(None, operators[:, tag], 3)
+        np.testing.assert_allclose(reads[:, tag, 0], want, atol=2e-4)
+    assert np.abs(write(1 - tags) - operators).max() > 1e-4
+
+
+@pytest.mark.parametrize("torch_init", [False, True])
+def test_silent_layers_start_as_the_embedding_alone(torch_init):
+    encoder = SetEncoder(EncoderConfig(8, 2, 2, torch_init=torch_init, silent_layers=True))
+    encoded, variables = jax.jit(encoder.init_with_output)(jax.random.key(0), KEYS)
+    np.testing.assert_allclose(encoded, dense(variables["params"]["embed"], KEYS), atol=1e-6)
 
 
 class Peeking(NCR):

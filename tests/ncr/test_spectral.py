@@ -14,7 +14,8 @@ def probe_of(inside, outside=0.0, leak=0.0):
     frame = np.linalg.qr(np.random.default_rng(0).normal(size=(10, 10)))[0]
     Z = linalg.block_diag(inside, outside * np.eye(2))
     Z[8, 0] = leak
-    return Probe.of(frame @ Z @ frame.T, frame @ linalg.block_diag(SHIFT, 0, 0) @ frame.T, 8)
+    ideal = frame @ linalg.block_diag(SHIFT, 0, 0) @ frame.T
+    return Probe.of(frame @ Z @ frame.T, ideal, 8, frame.T[:8])
 
 
 def test_a_known_phase_drift():
@@ -74,3 +75,28 @@ def test_published_operators_give_the_stored_values(published_ncr, seed):
         if int(h) <= 509:
             got = np.mean([p.predicted_cosines([int(h)]) for p in probes])
             assert got == pytest.approx(want, abs=0.01 if int(h) <= 125 else 0.03)
+
+
+def test_the_second_predictor_counts_what_leaks():
+    probe, depths = probe_of(SHIFT, outside=1.02, leak=0.01), [1, 61, 253]
+    Z = linalg.block_diag(SHIFT, 1.02 * np.eye(2))
+    Z[8, 0] = 0.01
+    leaked = np.array([np.linalg.matrix_power(Z, h)[8, :8] for h in depths])
+    want = np.mean((1 + leaked**2) ** -0.5, axis=1)
+    assert want[-1] < 0.2 and probe.predicted_cosines(depths) == pytest.approx(1)
+    np.testing.assert_allclose(spectral.leaky_cosines([probe], depths), want, atol=1e-9)
+
+
+def test_the_second_predictor_on_the_published_operators(published_ncr):
+    """Four operators are stored for each seed. docs/results.md quotes these gaps."""
+    gaps = []
+    for cell in (cell for cell in published_ncr["cells"] if cell["arm"] == "ncr"):
+        probes = [Probe.of(*pair, 8) for pair in zip(cell["Z"], cell["Z_ideal"], strict=True)]
+        depths = [61, 125, 253, 509]
+        measured = [cell["measured"][str(h)]["mean_cos"] for h in depths]
+        first = [cell["predicted_mean_cos"][str(h)] for h in depths]
+        curves = np.array([first, spectral.leaky_cosines(probes, depths)])
+        gaps.append(np.abs(curves - measured).max(axis=1))
+    first, second = np.transpose(gaps)
+    np.testing.assert_allclose(first, [0.11, 0.14, 0.08, 0.23, 0.13], atol=0.01)
+    np.testing.assert_allclose(second, [0.03, 0.10, 0.04, 0.15, 0.10], atol=0.02)

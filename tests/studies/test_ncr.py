@@ -6,20 +6,26 @@ import pytest
 
 import statelab
 from statelab.launch.analysis.seals import SealError
-from statelab.launch.studies.ncr import STUDY
+from statelab.launch.config import flatten
+from statelab.launch.errors import InputError
+from statelab.launch.plan import make_plan
+from statelab.launch.request import Request
+from statelab.launch.studies import ncr_ablation
+from statelab.launch.studies.ncr import ARMS, STUDY
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
-    return statelab.run("ncr", preset="smoke", seeds=[0], workdir=tmp_path_factory.mktemp("ncr"))
+    workdir = tmp_path_factory.mktemp("ncr")
+    return statelab.run("ncr", preset="smoke", seeds=[0], arms=ARMS, workdir=workdir)
 
 
 def test_the_paper_preset_is_the_published_recipe():
     config = STUDY.config("paper")
     cells = STUDY.cells(config)
-    seeds = {cell.arm: len(cell.seeds) for cell in cells}
+    seeds = {cell.arm: len(cell.seeds) for cell in cells if not cell.optional}
     assert seeds == {"ncr": 5, "fwm": 5, "loopedvec": 5, "cmlp": 3}
     assert config.eval.episodes == 2048
     for cell in cells:
@@ -43,7 +49,7 @@ def test_the_cpu_preset_keeps_its_budget_and_one_recipe():
 @pytest.mark.xdist_group("ncr")
 def test_every_arm_is_measured_judged_and_drawn(report):
     deepest = report.rows.query("metric == 'recovered_frac@0.9' and h == 1021")
-    assert list(deepest["arm"]) == ["ncr", "fwm", "loopedvec", "cmlp"]
+    assert list(deepest["arm"]) == ["ncr", "fwm", "loopedvec", "cmlp", "delta_prior"]
     assert report.rows.query("metric == 'bottleneck_leak'")["value"].max() < 1e-5
     assert report.rows.query("metric == 'shadow_gap' and h <= 7")["value"].max() < 1e-4
     assert {v["claim"]: v["verdict"] for v in report.verdicts}["Axis A"] == "vacuous"
@@ -83,3 +89,49 @@ def test_the_cost_study_times_every_read(tmp_path):
     timed = report.rows.query("metric == 'read_seconds' and h == 1021")
     assert sorted(timed["read"]) == ["fwm", "loop", "loopedvec", "ncr"]
     assert report.verdicts[0]["verdict"] == "vacuous"  # twenty steps teach fwm nothing
+
+
+def test_defaults_follow_k_unless_they_are_given():
+    def planned(*overrides, sweep=()):
+        return make_plan(Request("ncr", arms="ncr", overrides=overrides, sweep=sweep))
+
+    def sizes(job):
+        return job.cell.task.d, job.cell.model.encoder.width, job.cell.model.encoder.heads
+
+    assert planned().settings == flatten(STUDY.config("cpu"))
+    large = planned("task.K=32")
+    assert (large.settings["task.d"], sizes(large.jobs[0])) == (32, (32, 96, 3))
+    assert large.workdir == "runs/ncr-cpu,task.K=32"
+    narrow = planned("task.K=32", "model.width=64")
+    assert sizes(narrow.jobs[0]) == (32, 64, 4) and narrow.workdir != large.workdir
+    swept = planned(sweep=("task.K=8,32",)).jobs
+    assert [sizes(job) for job in swept] == [(16, 64, 4), (32, 96, 3)]
+    assert [job.entry.point.get("task.d") for job in swept] == [None, 32]
+    with pytest.raises(InputError, match="between 2 and d=16"):
+        planned("task.K=32", "task.d=16")
+
+
+def test_the_ablation_runs_from_the_published_recipe_to_ours():
+    study = ncr_ablation.STUDY
+    cells = {cell.arm: cell for cell in study.cells(study.config("cpu"))}
+    ours, published = (STUDY.cells(STUDY.config(preset))[0] for preset in ("cpu", "paper"))
+    assert (cells["all"].model, cells["all"].recipe) == (ours.model, ours.recipe)
+    assert (cells["none"].model, cells["none"].task) == (published.model, published.task)
+    steps = np.arange(1500)
+    np.testing.assert_array_equal(cells["none"].recipe.rate(steps), published.recipe.rate(steps))
+    assert (
+        cells["none"].recipe.replace(batch=256, steps=80_000, decay_power=1.0) == published.recipe
+    )
+    assert len({(c.model, c.task, c.recipe, c.curriculum[0][0]) for c in cells.values()}) == 24
+
+
+@pytest.mark.parametrize(
+    ("study", "metrics"),
+    [("ncr-bank", {"chain", "wrong_relation"}), ("ncr-ablation", {"plateau_steps", "mean_cos"})],
+)
+def test_every_arm_of_the_follow_up_studies_runs(study, metrics, smoke):
+    report = smoke(study)
+    for _, rows in report.rows.groupby("arm"):
+        assert metrics <= set(rows["metric"])
+    assert report.verdicts[-1]["verdict"] == "vacuous"  # nothing learns in twenty steps
+    assert report.path.read_text().count("data:image/png") == 2

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from statelab.launch.analysis.claims import judge
-from statelab.launch.studies import ncr_cost
+from statelab.launch.studies import ncr_ablation, ncr_bank, ncr_cost
 from statelab.launch.studies.ncr.claims import CLAIMS, RECOVERED
 from statelab.launch.studies.ncr.depths import Grid
 
@@ -172,3 +172,64 @@ def test_axis_b(speedup, fwm, ncr, label):
         timing = {"metric": "read_seconds", "h": 1021, "read": read, "value": seconds[read]}
         rows.append({"arm": arm, "seed": 0, "K": 8} | timing)
     assert verdicts(rows, ncr_cost.STUDY.claims)["Axis B", 8]["verdict"] == label
+
+
+def curves(measured, sealed):
+    for row in invented():
+        yield row
+        if row["arm"] == "ncr" and "h" in row:
+            yield row | {"metric": "mean_cos", "value": measured}
+            yield row | {"metric": "leaky_mean_cos", "value": sealed}
+
+
+def test_the_second_curve_is_judged_only_on_seeds_that_decay():
+    def label(rows):
+        return verdicts(rows)["Axis C with leakage", 8]["verdict"]
+
+    rows = list(curves(0.5, 0.54))
+    assert label(rows) == "PASS"
+    assert label(changed(rows, 0.56, metric="leaky_mean_cos", seed=2, h=253)) == "FAIL"
+    assert label(changed(rows, np.nan, metric="mean_cos", seed=2)) == "FAIL"
+    assert label(changed(rows, 0.0, metric="leaky_mean_cos", h=1021)) == "PASS"
+    assert label(list(curves(0.99, 0.99))) == "vacuous"
+
+
+def test_the_write_with_a_prior_must_hold_all_the_way():
+    grid, cell = Grid(8), {"arm": "delta_prior", "seed": 0, "K": 8, "metric": RECOVERED}
+    rows = [cell | {"h": h, "value": 1.0} for h in grid.ladder + grid.far]
+    assert verdicts(rows)["Write with a prior", 8]["verdict"] == "PASS"
+    broken = verdicts(changed(rows, 0.5, h=32_765))["Write with a prior", 8]
+    assert (broken["verdict"], broken["detail"]) == ("FAIL", "the median holds through h=8,189")
+    assert ("Write with a prior", 8) not in verdicts(invented())
+
+
+def test_a_bank_needs_all_nine_seeds_and_a_control_at_chance():
+    scores = {RECOVERED: 0.95, "chain": 0.92, "wrong_relation": 0.15}
+    rows = [
+        {"arm": "ncr", "seed": seed, "K": 8, "h": 61, "metric": metric, "value": value}
+        for seed in range(9)
+        for metric, value in scores.items()
+    ]
+
+    def labels(rows):
+        return [v["verdict"] for v in verdicts(rows, ncr_bank.STUDY.claims).values()]
+
+    assert labels(rows) == ["PASS"] * 3
+    assert labels(changed(rows, 0.89, seed=8)) == ["FAIL"] * 3
+    assert labels(rows[:-3])[0] == "incomplete"
+    assert labels(changed(rows, 0.1, metric=RECOVERED))[2] == "vacuous"
+
+
+def test_the_ablation_names_what_is_enough_and_what_is_needed():
+    study = ncr_ablation.STUDY
+    leaving = {"all", "only_soap", *(f"without_{c}" for c in ncr_ablation.CHANGES if c != "soap")}
+    rows = [
+        {"arm": cell.arm, "seed": 0, "K": 8, "metric": "plateau_steps"}
+        | {"value": 100 if cell.arm in leaving else np.inf}
+        for cell in study.cells(study.config("cpu"))
+    ]
+    found = verdicts(rows, study.claims)["Plateau", 8]
+    assert found["detail"] == "enough alone: soap; needed: soap"
+    assert (
+        verdicts(changed(rows, 5, arm="none"), study.claims)["Plateau", 8]["verdict"] == "vacuous"
+    )

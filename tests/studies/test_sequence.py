@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import statelab
-from statelab.launch import devices
 from statelab.launch.compiled import as_arrays
 from statelab.launch.errors import InputError
 from statelab.launch.plan import make_plan
@@ -82,15 +81,6 @@ def test_the_published_recall_loss_reaches_every_parameter(arm):
 
     grads = gradient(as_arrays(task))["params"]
     assert "second" in grads and all(0 < np.abs(g).max() < np.inf for g in jax.tree.leaves(grads))
-
-
-@pytest.fixture
-def smoke(monkeypatch, tmp_path):
-    # Several devices and a long validation have their own tests, and would only slow these.
-    mesh = devices.make_mesh(1, 1, 1)
-    monkeypatch.setattr(devices, "make_mesh", lambda *_: mesh)
-    monkeypatch.setattr("statelab.launch.step.VALIDATION_EXAMPLES", 2)
-    return functools.partial(statelab.run, preset="smoke", seeds=[0], workdir=tmp_path / "run")
 
 
 @pytest.mark.parametrize(

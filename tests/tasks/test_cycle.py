@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from statelab.tasks.bank import CycleBank, follow
 from statelab.tasks.cycle import KCycle
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -70,3 +71,33 @@ def test_a_guess_scores_chance_and_a_dead_model_nothing():
     for name, value in task.scores(guess, batch).items():
         np.testing.assert_allclose(value, task.chance[name], atol=1e-6)
     assert not task.scores(guess * np.nan, batch)["recovered_frac@0.9"].any()
+
+
+def test_correlated_entities_share_one_cosine_and_chance_follows():
+    task = KCycle(8, 8, depths=(1, 5), exhaustive=True, correlation=0.5)
+    batch = draw(task, 4)
+    np.testing.assert_allclose(batch.keys[0] @ batch.keys[0].T, (np.eye(8) + 1) / 2, atol=1e-6)
+    np.testing.assert_array_equal(batch.targets[0], solve(*(x[0] for x in batch[:3]), (1, 5)))
+    guess = np.broadcast_to(batch.keys[:, None, :1], batch.targets.shape)
+    for name, value in task.scores(guess, batch).items():
+        np.testing.assert_allclose(value, task.chance[name], atol=1e-6)
+    with pytest.raises(ValueError, match="correlation must lie between"):
+        KCycle(correlation=0.9)
+
+
+def test_a_banks_tagged_pairs_hold_independent_cycles_over_one_set():
+    task = CycleBank(KCycle(depths=(1, 5, 61)))
+    batch = draw(task, 200)
+    for keys, values, tags, cycles in (jax.tree.map(lambda x, i=i: x[i], batch) for i in range(3)):
+        assert len(np.unique(keys, axis=0)) == 8 and np.diff(tags).min() < 0
+        for tag in range(3):
+            want = solve(keys[tags == tag], values[tags == tag], cycles.queries[tag], (1, 5, 61))
+            np.testing.assert_array_equal(cycles.targets[tag], want)
+            np.testing.assert_array_equal(follow(cycles, cycles.queries, 61)[tag], want[2])
+    other = jax.tree.map(lambda x: np.roll(x, 1, axis=1), batch.cycles)
+    agreed = (follow(other, batch.cycles.queries, 5) == batch.cycles.targets[:, :, 1]).all(axis=-1)
+    assert agreed.mean() == pytest.approx(1 / 7, abs=0.03)
+
+    one_wrong = batch.cycles.targets * np.array([1, -1, 1])[:, None, None, None]
+    assert task.loss(one_wrong, batch) == pytest.approx(2 / 3, abs=1e-5)
+    assert list(task.scores(one_wrong, batch)["recovered_frac@0.9"][:, 0]) == [1, 0, 1]

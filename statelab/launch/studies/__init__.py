@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 _SUMMARIES = {
     "ncr": "Composition reads in O(log h) against O(h) baselines, at depths never trained on",
     "ncr-cost": "Read time against depth for the same arms, out to h = 2^20 + 5",
+    "ncr-bank": "Three relations over one entity set, with chains and a wrong-relation control",
+    "ncr-ablation": "The NCR recipe one change at a time: what removes the plateau",
     "s5": "Which mixers track a product of permutations beyond the length they trained on",
     "floor": "Recall against load: fixed states hit a floor, and one attention layer removes it",
     "conjunction": "Tracking and recall at once, with lesions and probes of the two channels",

@@ -1,7 +1,7 @@
 """Study `depth-scaling`: the paper's checks and blind test, then forecasts of our own curves."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -41,6 +41,9 @@ class DepthScalingStudy(Study):
             config.calibration.curves = len(FAMILIES)
             config.forecast.update(early=(1, 2, 3, 5), near=(13, 21), far=(29, 37))
         return config
+
+    def derived(self, preset: str) -> Mapping[str, Callable[[ConfigDict], Any]]:
+        return ncr.STUDY.derived(preset)
 
     def cells(self, config: ConfigDict) -> list[Cell]:
         _check(config)

@@ -2,13 +2,14 @@
 
 import functools
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from ncr.arms import CMLP, FWM, NCR, TRAINED_DEPTHS, Arm, LoopedVec
+from ncr.arms import CMLP, FWM, NCR, TRAINED_DEPTHS, Arm, DeltaNCR, LoopedVec
 from ncr.encoder import EncoderConfig
 from ssm_hybrid.access import Access, Layer, Size
 from statelab.launch.analysis.results import Figure, Results
@@ -19,6 +20,8 @@ from statelab.launch.study import Cell, Row, Study, Trained
 from statelab.tasks.cycle import KCycle
 
 ARMS = {"ncr": NCR, "fwm": FWM, "loopedvec": LoopedVec, "cmlp": CMLP}
+ARMS[claims.WITH_PRIOR] = DeltaNCR
+RATE = 2.5e-2  # at the published width
 
 
 class NCRStudy(Study):
@@ -30,7 +33,7 @@ class NCRStudy(Study):
     def config(self, preset: str) -> ConfigDict:
         config = ConfigDict(
             {
-                "task": {"K": 8, "d": 16},
+                "task": {"K": 8, "d": 16, "correlation": 0.0},
                 "model": vars(EncoderConfig()),
                 "train": {
                     **vars(Recipe(optimizer="adam", batch=256, steps=80_000, lr=3e-4)),
@@ -42,18 +45,37 @@ class NCRStudy(Study):
         )
         if preset != "paper":
             config.model.update(input_gain=4.0, row_query_sd=1.0, torch_init=False)
-            config.train.update(optimizer="muon", batch=32, steps=1500, lr=1.2e-2, warmup=100)
-            config.train.update(decay=1.0, weight_decay=0.2, b2=0.98)
-            config.train.update(exhaustive=True, first_hop_share=0.2)
+            config.model.update(silent_layers=True, readout_gain=4.0)
+            config.train.update(optimizer="soap", batch=32, steps=1500, lr=RATE, warmup=200)
+            config.train.update(decay=1.0, decay_power=3.0, weight_decay=0.27, b2=0.98)
+            config.train.update(exhaustive=True, first_hop_share=0.25)
         if preset == "smoke":
             config.model.update(width=16, layers=1, heads=2)
-            config.train.update(optimizer="adam", batch=8, steps=20, warmup=2)
+            config.train.update(batch=8, steps=20, warmup=2)
             config.eval.episodes = 16
         return config
 
+    def derived(self, preset: str) -> dict[str, Callable[[ConfigDict], Any]]:
+        """Beyond K=16 the space grows with the cycle, and each head is as wide as the space."""
+        space = {"task.d": lambda c: max(16, c.task.K)}
+        if preset != "cpu":
+            return space
+        return space | {
+            "model.width": lambda c: 3 * c.task.d if c.task.d > 16 else 64,
+            "model.heads": lambda c: 3 if c.model.width == 3 * c.task.d else 4,
+            "model.input_gain": lambda c: abs(c.task.d) ** 0.5,
+            "train.lr": lambda c: RATE * (64 / max(64, c.model.width)),
+            # A large cycle's gradient is mostly noise at first, so the rate rises slowly.
+            "train.warmup": lambda c: max(200, 25 * c.task.K // 2),
+            "train.first_hop_share": lambda c: 0.4 if c.task.K > 16 else 0.25,
+            "train.steps": lambda c: 2500 if c.task.K > 16 else 1500,
+            "train.batch": lambda c: 16 if c.task.K > 16 else 32,
+        }
+
     def cells(self, config: ConfigDict) -> list[Cell]:
         K, d, train = config.task.K, config.task.d, config.train.to_dict()
-        task = KCycle(K, d, TRAINED_DEPTHS, exhaustive=train.pop("exhaustive"))
+        exhaustive, correlation = train.pop("exhaustive"), config.task.correlation
+        task = KCycle(K, d, TRAINED_DEPTHS, exhaustive, correlation=correlation)
         first_hop_share = train.pop("first_hop_share")
         if K < 7:
             raise ValueError(
@@ -73,6 +95,7 @@ class NCRStudy(Study):
                 seeds=range(claims.SEEDS if name in claims.OF_RECORD else 3),
                 conditions={"K": K},
                 curriculum=[(first_hop_share, task.replace(loss_depth=1.0))],  # type: ignore[attr-defined]
+                optional=name == claims.WITH_PRIOR,
             )
             for name, arm in ARMS.items()
         ]

@@ -21,7 +21,9 @@ SOURCE = 'Larson, "O(log h) reads", pebble research note, 2026'
 RECOVERED = "recovered_frac@0.9"
 BASELINES = ("fwm", "loopedvec")
 OF_RECORD = ("ncr", *BASELINES)
+WITH_PRIOR = "delta_prior"
 SEEDS = 5
+NEAR = 0.05
 MAJORITY = 3 / 5
 
 
@@ -55,23 +57,45 @@ def axis_a_across_k(rows: pd.DataFrame) -> Verdict:
     return Verdict(label, ", ".join(f"K={K} {label}" for K, label in labels.items()))
 
 
-def axis_c(rows: pd.DataFrame) -> Verdict:
-    def tracking(through: int) -> pd.Series:
-        """Whether each seed's measured curve stays near its locked one at the novel depths."""
-        gaps = [
-            by_seed(rows, "ncr", "mean_cos", h=h) - by_seed(rows, "ncr", "locked_mean_cos", h=h)
-            for h in sorted({*grid.ladder, *grid.sweep})
-            if h <= through and grid.residue(h) == "novel"
-        ]
-        if not gaps:
-            raise Vacuous(f"no registered depth lies at or below h={through}")
-        return (pd.concat(gaps, axis=1).abs() <= 0.05).all(axis=1)
-
+def _tracking(rows: pd.DataFrame, locked: str, through: int) -> pd.DataFrame:
+    """Each seed's distance from a sealed curve, with a column for each novel depth."""
     grid = _grid(rows)
-    near, far = tracking(125), tracking(509)
+    gaps = {
+        h: by_seed(rows, "ncr", "mean_cos", h=h) - by_seed(rows, "ncr", locked, h=h)
+        for h in sorted({*grid.ladder, *grid.sweep})
+        if h <= through and grid.residue(h) == "novel"
+    }
+    if not gaps:
+        raise Vacuous(f"no registered depth lies at or below h={through}")
+    return pd.DataFrame(gaps).abs()
+
+
+def axis_c(rows: pd.DataFrame) -> Verdict:
+    near, far = ((_tracking(rows, "locked_mean_cos", h) <= NEAR).all(axis=1) for h in (125, 509))
     label = "WIN" if far.mean() >= MAJORITY else "TIE" if near.mean() >= MAJORITY else "LOSE"
     detail = f"{_count(near)} seeds track the lock to h=125, {_count(far)} to 509"
     return _on_enough_seeds(Verdict(label, detail), rows, ["ncr"])
+
+
+def leaky_curve(rows: pd.DataFrame) -> Verdict:
+    """A curve that stays at 1 is easy to predict, so only seeds that decay count."""
+    gaps = _tracking(rows, "leaky_mean_cos", 509)
+    deepest = gaps.columns[-1]
+    decayed = ~(by_seed(rows, "ncr", "mean_cos", h=deepest) >= HOLDS)
+    if not decayed.any():
+        raise Vacuous(f"no seed's mean cosine is under {HOLDS} at h={deepest}")
+    worst = gaps[decayed].max(axis=1, skipna=False)
+    detail = f"{_count(worst <= NEAR)} decaying seeds track it; largest gap {worst.max():.3f}"
+    return _on_enough_seeds(_passes((worst <= NEAR).all(), detail), rows, ["ncr"])
+
+
+def prior_depth(rows: pd.DataFrame) -> Verdict:
+    grid, deepest = _grid(rows), 0
+    for h in [*grid.ladder, *grid.far]:
+        if not _median(rows, WITH_PRIOR, h) >= HOLDS:
+            break
+        deepest = h
+    return _passes(deepest > 100_000, f"the median holds through h={deepest:,}")
 
 
 def p1(rows: pd.DataFrame) -> Verdict:
@@ -110,7 +134,7 @@ def checks(rows: pd.DataFrame) -> Verdict:
     flags = []
     for arm in rows["arm"].unique():
         sound = {"bottleneck": by_seed(rows, arm, "bottleneck_leak") <= 1e-5}
-        if arm == "ncr":
+        if arm in ("ncr", WITH_PRIOR):
             sound["loop agreement"] = by_seed(rows, arm, "loop_gap") <= 5e-4
             labels = select(rows, arm=arm, metric="leakage_bound")
             sound["trust"] = (labels["label"] != "UNTRUSTED").groupby(labels["seed"]).all()
@@ -197,6 +221,21 @@ CLAIMS: Sequence[Claim] = (
         SOURCE,
         per=["K"],
         published=dict.fromkeys([(8,), (12,)], "TIE: 4 of 5, 0 of 5"),
+    ),
+    Claim(
+        "Axis C with leakage",
+        leaky_curve,
+        "Every seed that decays by h=509 stays within 0.05 of the second sealed curve that far",
+        "Not registered",
+        per=["K"],
+    ),
+    Claim(
+        "Write with a prior",
+        prior_depth,
+        "A delta-rule write, which builds in the form of the solution, holds beyond h=100,000",
+        "Not registered",
+        per=["K"],
+        only={"arm": WITH_PRIOR},
     ),
     Claim(
         "P1",

@@ -20,6 +20,11 @@ class Grid:
         return sorted(m * self.K - 3 for m in multiples)
 
     @property
+    def far(self) -> list[int]:
+        """More rungs, which are not registered, for a write that is nearly exact."""
+        return [h for n in (10, 12, 14, 17) if (h := 2**n * self.K - 3) <= MAX_DEPTH]
+
+    @property
     def star(self) -> int:
         """h*, where the arms are compared."""
         return self.sweep[-1] - 3

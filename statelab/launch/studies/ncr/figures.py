@@ -17,7 +17,7 @@ from statelab.tasks.cycle import KCycle
 
 def draw(results: Results) -> Iterator[Figure]:
     grid = Grid(int(results.rows["K"].iloc[0]))
-    yield _recovery(results.rows, grid)
+    yield recovery(results.rows)
     if len(locks := select(results.predictions, arm="ncr")):
         yield _locked(select(results.rows, arm="ncr"), grid)
         yield _eigenvalues(locks, grid)
@@ -37,7 +37,8 @@ def _depth_axis(axes: Axes, grid: Grid) -> None:
     axes.axvline(grid.star, color="0.6", lw=0.8, ls=":")
 
 
-def _recovery(rows: pd.DataFrame, grid: Grid) -> Figure:
+def recovery(rows: pd.DataFrame) -> Figure:
+    grid = Grid(int(rows["K"].iloc[0]))
     drawing, (axes,) = canvas()
     for arm, colour in colours(rows["arm"]).items():
         curves = _curves(select(rows, arm=arm), RECOVERED)
@@ -58,15 +59,19 @@ def _recovery(rows: pd.DataFrame, grid: Grid) -> Figure:
 
 def _locked(rows: pd.DataFrame, grid: Grid) -> Figure:
     drawing, (axes,) = canvas()
-    measured, locked = _curves(rows, "mean_cos"), _curves(rows, "locked_mean_cos")
+    measured, locked, leaky = (_curves(rows, f"{of}mean_cos") for of in ("", "locked_", "leaky_"))
     for seed, colour in colours(measured.columns).items():
         axes.plot(measured[seed], color=colour, lw=1.3, label=f"seed {seed}")
         axes.plot(locked[seed], color=colour, lw=1, ls="--")
+        axes.plot(leaky[seed], "o", color=colour, ms=4, mfc="none")
     axes.set(ylabel="mean cosine")
     _depth_axis(axes, grid)
     if len(measured.columns) <= 10:
         drawing.legend(loc="outside right upper")
-    caption = "NCR's measured curves (solid) against those locked before any deep read (dashed)."
+    caption = (
+        "NCR's measured curves (solid) against those sealed before any deep read: the published "
+        "predictor (dashed), and the one with leakage (circles)."
+    )
     return Figure("locked", caption, drawing)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import jax
@@ -10,14 +10,15 @@ import numpy as np
 from jax import Array
 
 from ncr import spectral
-from ncr.arms import NCR, Arm, LoopedNCR
+from ncr.arms import NCR, Arm, DeltaNCR, LoopedNCR
 from ncr.bottleneck import bottleneck_leak
 from statelab.launch.devices import spread
 from statelab.launch.studies.ncr.depths import COLLAPSE_DEPTHS, Grid
 from statelab.launch.study import Row, Trained
 from statelab.tasks.cycle import Episode, KCycle, cosine
 
-CALIBRATION_EPISODES = 4
+CALIBRATION_EPISODES = 4  # as published
+LEAKAGE_EPISODES = 128  # operators differ, and a mean of four can be off by 0.1
 EPISODES_AT_ONCE = 128
 AGREEMENT_DEPTH = 125
 PROBED = ("phase_residual", "scale", "scale_corrected_residual", "effective_rank")
@@ -26,20 +27,25 @@ PROBED = ("phase_residual", "scale", "scale_corrected_residual", "effective_rank
 def calibrate(trained: Trained) -> dict[str, Any]:
     """The lock: the depths to be read and, for a matrix power, what its spectrum predicts."""
     task = cast(KCycle, trained.cell.task)
-    depths = sorted({*Grid(task.K).measured, *trained.config.eval.extra_depths})
+    grid = Grid(task.K)
+    far = grid.far if isinstance(trained.model, DeltaNCR) else ()
+    depths = sorted({*grid.measured, *far, *trained.config.eval.extra_depths})
     if not isinstance(trained.model, NCR):
         return {"depths": depths}
-    keys = jax.random.split(trained.key("calibrate"), CALIBRATION_EPISODES)
+    keys = jax.random.split(trained.key("calibrate"), LEAKAGE_EPISODES)
     batch, operators = jax.device_get(write(trained.model, task, trained.variables, keys))
-    ideals = batch.values.astype(np.float64).mT @ batch.keys
-    probes = [spectral.Probe.of(*pair, task.K) for pair in zip(operators, ideals, strict=True)]
+    ideals = (np.linalg.pinv(batch.keys.astype(np.float64)) @ batch.values).mT
+    episodes = zip(operators, ideals, batch.keys, strict=True)
+    every = [spectral.Probe.of(Z, ideal, task.K, entities) for Z, ideal, entities in episodes]
+    probes = every[:CALIBRATION_EPISODES]
     lock = {name: np.mean([getattr(probe, name) for probe in probes]) for name in PROBED}
     eigenvalues = np.concatenate([p.eigenvalues / (abs(p.scale) or 1) for p in probes])
     return lock | {
         "depths": depths,
-        "class": spectral.predicted_class(lock["phase_residual"], task.K, Grid(task.K).star),
+        "class": spectral.predicted_class(lock["phase_residual"], task.K, grid.star),
         "hold_horizon": spectral.hold_horizon(lock["phase_residual"], task.K),
         "mean_cos": np.mean([probe.predicted_cosines(depths) for probe in probes], axis=0),
+        "leaky_mean_cos": spectral.leaky_cosines(every, depths),
         "leakage_bound": [max(probe.leakage_bound(h) for probe in probes) for h in depths],
         "eigenvalues": [eigenvalues.real, eigenvalues.imag],
     }
@@ -50,7 +56,7 @@ def evaluate(trained: Trained) -> Iterator[Row]:
     task = dataclasses.replace(
         cast(KCycle, trained.cell.task), depths=tuple(lock["depths"]), exhaustive=False
     )
-    scores, checks = _over_episodes(trained, task)
+    scores, checks = over_episodes(trained, functools.partial(_read_and_shadow, trained, task))
     grid = Grid(task.K)
     for index, h in enumerate(task.depths):
         at = {"h": h, "residue": grid.residue(h)}
@@ -60,6 +66,7 @@ def evaluate(trained: Trained) -> Iterator[Row]:
             label = spectral.trust_label(bound, scores["shadow_gap"][index])
             yield {"metric": "leakage_bound", "value": bound, "label": label, **at}
             yield {"metric": "locked_mean_cos", "value": lock["mean_cos"][index], **at}
+            yield {"metric": "leaky_mean_cos", "value": lock["leaky_mean_cos"][index], **at}
 
     recovered = dict(zip(task.depths, scores["recovered_frac@0.9"], strict=True))
     summary = checks | {
@@ -75,27 +82,29 @@ def evaluate(trained: Trained) -> Iterator[Row]:
     yield from ({"metric": name, "value": value} for name, value in summary.items())
 
 
-def _over_episodes(trained: Trained, task: KCycle) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Each score's mean at each depth, and each check's worst value."""
+def over_episodes(
+    trained: Trained, measure: Callable[[Array], tuple[dict, dict]]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`measure` maps episodes' keys to scores and checks. Each score's mean, each check's worst."""
     keys = jax.random.split(trained.key("evaluate"), trained.config.eval.episodes)
     parts = [keys[at : at + EPISODES_AT_ONCE] for at in range(0, len(keys), EPISODES_AT_ONCE)]
-    scores, checks = [], []
-    for part in parts:
-        measured = _read(trained.model, task, trained.variables, spread(part))
-        score, check, shadow = jax.device_get(measured)
-        if shadow:
-            Z, batch, cosines = shadow
-            with np.errstate(invalid="ignore"):  # a diverged seed's gap is NaN, and so untrusted
-                exact = spectral.float64_read(Z, batch.queries, task.depths)
-            gaps = np.abs(np.einsum("bhqd,bhqd->bhq", exact, batch.targets) - cosines)
-            score["shadow_gap"] = gaps.mean(axis=(0, 2))
-        scores.append(score)
-        checks.append(check)
+    scores, checks = zip(*(jax.device_get(measure(spread(part))) for part in parts), strict=True)
     weights = [len(part) for part in parts]
     return (
         jax.tree.map(lambda *values: np.average(values, axis=0, weights=weights), *scores),
         jax.tree.map(lambda *values: np.max(values), *checks),
     )
+
+
+def _read_and_shadow(trained: Trained, task: KCycle, keys: Array) -> tuple[dict, dict]:
+    scores, checks, shadow = jax.device_get(_read(trained.model, task, trained.variables, keys))
+    if shadow:
+        Z, batch, cosines = shadow
+        with np.errstate(invalid="ignore"):  # a diverged seed's gap is NaN, and so untrusted
+            exact = spectral.float64_read(Z, batch.queries, task.depths)
+        gaps = np.abs(np.einsum("bhqd,bhqd->bhq", exact, batch.targets) - cosines)
+        scores["shadow_gap"] = gaps.mean(axis=(0, 2))
+    return scores, checks
 
 
 @functools.partial(jax.jit, static_argnums=0)
