@@ -30,6 +30,7 @@ class Attention(Mixer):
     sinks: int = 0
     rotary: bool = True
     convolution: bool = False  # whether the input goes through a short convolution first
+    recency: float = 0.0  # if not 0, queries and keys get a bias that starts at this value
 
     def __post_init__(self) -> None:
         self.require_positive("heads", *([] if self.window is None else ["window"]))
@@ -56,6 +57,9 @@ class Attention(Mixer):
             x, tail = ShortConvolution(name="short")(x, state["tail"])
             state = state | {"tail": tail}
         q, k, v = projections(x, *[(self.heads, width // self.heads)] * 3)
+        if self.recency:  # rotated, equal biases agree most between neighbouring tokens
+            bias = self.param("bias", nn.initializers.constant(self.recency), (2, *q.shape[2:]))
+            q, k = q + bias[0], k + bias[1]
         if self.rotary:
             q, k = (_rotate(y, start + jnp.arange(length)) for y in (q, k))
         if self.window is not None:

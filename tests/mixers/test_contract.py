@@ -33,6 +33,7 @@ MIXERS = {
     "lstm": LSTM(12),
     "attention": Attention(2),
     "convolved attention": Attention(2, rotary=False, convolution=True),
+    "recent attention": Attention(2, recency=1.0),
     "window": Attention(2, window=5),
     "sinks and window": Attention(2, window=4, sinks=3),
     "fast weight": FastWeight(8, anchor=0.5),

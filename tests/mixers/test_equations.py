@@ -104,6 +104,19 @@ def test_attention(window, sinks, length):
     np.testing.assert_allclose(y, want, atol=1e-5)
 
 
+def test_recency_starts_attention_on_the_last_few_tokens():
+    x = np.float32(np.random.default_rng(0).normal(size=(1, 64, 48)))
+
+    def share_of_last_four(recency):
+        mixer = Attention(2, recency=recency)
+        variables = mixer.init(jax.random.key(0), x)
+        pull = jax.grad(lambda x: mixer.apply(variables, x)[0][0, -1].sum())
+        sizes = np.linalg.norm(jax.jit(pull)(x)[0], axis=-1)
+        return sizes[-4:].sum() / sizes.sum()
+
+    assert share_of_last_four(2.0) > 0.7 > 0.3 > share_of_last_four(0.0)
+
+
 def test_rotation_is_as_accurate_a_billion_tokens_in():
     mixer = Attention(2, window=5)
     x, y, p = run(mixer, state=mixer.empty(1, 8, 0) | {"position": np.int32(10**9)})

@@ -107,6 +107,7 @@ def test_floor_gives_the_published_verdicts(published_hybrid):
         "Collision control 1": "Supported",
         "Collision control 3": "Partial",
         "Collision control 7": "Partial",
+        "Equal bytes": "vacuous",
         "D-i": "incomplete",  # the file holds no alignments
     }
     assert "p_eff 0.39" in found["B-i"]["detail"]
@@ -186,6 +187,46 @@ def test_conjunction_gives_the_published_verdicts(published_hybrid):
         "D-ii(a)": "Failed",
         "D-ii(b)": "Failed",
         "Joint necessity": "Supported",
+        "Beyond": "incomplete",
+        "Fair separation": "vacuous",
     }
     assert "in 7 cells" in found["Witness"]["detail"]
     assert "0.269" in found["E-ii"]["detail"] and "0.275 and 0.044" in found["E-v"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("far", "state", "want"),
+    [
+        (0.95, (0.95, 0.7, 0.4), ["Supported", "Supported"]),
+        (0.85, (0.95, 0.7, 0.5), ["Partial", "Failed"]),
+        (np.nan, (0.8, 0.1, 0.1), ["Partial", "vacuous"]),
+    ],
+)
+def test_the_unregistered_conjunction_claims_need_every_seed(far, state, want):
+    rows = []
+    for seed in range(3):
+        last, of = seed == 2, {"seed": seed, "metric": "accuracy", "T": 256}
+        for N, value in zip((4, 16, 64), state if last else (1, 0.1, 0.1), strict=True):
+            rows += [
+                of | {"arm": a, "N": N, "value": v} for a, v in [("hybrid", 1), ("state", value)]
+            ]
+        at = {"arm": "hybrid", "metric": "far_accuracy", "T": 2048, "N": 64}
+        rows.append(of | at | {"value": far if last else 1})
+    found = labels(verdicts("conjunction", pd.DataFrame(rows)))
+    assert [found["Beyond"], found["Fair separation"]] == want
+
+
+@pytest.mark.parametrize(
+    ("control", "hybrid", "want"),
+    [(0.04, 0.0, "WIN"), (0.0, 0.01, "TIE"), (0.0, 0.1, "LOSE"), (0.9, 0.0, "vacuous")],
+)
+def test_equal_bytes_needs_a_control_that_learned(control, hybrid, want):
+    rows = [
+        MAIN | {"arm": arm, "seed": 0} | row
+        for arm, error in [("attention", control), ("hybrid_wide", hybrid)]
+        for row in [
+            {"metric": "error", "N": 128, "value": error},
+            {"metric": "state_bytes", "value": 1000},
+        ]
+    ]
+    assert labels(verdicts("floor", pd.DataFrame(rows)))["Equal bytes"] == want

@@ -37,21 +37,23 @@ class ConjunctionStudy(sequence.SequenceStudy):
                 "train": sequence.hybrid_training(120_000, lr=7e-4)
                 | {"answer_weight": 4.0, "smoothing": 0.0, "next_token": True},
                 "eval": {"sequences": 1024, "lengths": claims.LENGTHS, "loads": claims.LOADS}
-                | {"lesioned": (claims.LONG, claims.LOADED), "probe_sequences": 10_240},
+                | {"lesioned": (claims.LONG, claims.LOADED), "probe_sequences": 10_240}
+                | {"far": (claims.FAR,)},
             }
         )
         if preset != "paper":
             config.task.update(least_T=0, loads=(64,), padded_to=0)
-            config.model.update(width=48, head_size=16, attention_heads=2, rotary=False)
-            config.train.update(sequence.quick_training(preset, batch=32, steps=4400, lr=6e-3))
+            config.model.update(width=64, attention_heads=2, rotary=False)
+            config.train.update(sequence.quick_training(preset, batch=32, steps=7000, lr=6e-3))
             config.train.update(answer_weight=0.1, smoothing=0.2, next_token=False)
-            config.train.update(weight_decay=0.1, decay=0.25)
+        if preset == "cpu":
+            config.train.update(optimizer="soap", weight_decay=0.06, decay=0.54, decay_power=3.0)
         if preset == "smoke":
             config.shallow = True
             config.task.update(T=3, loads=(2,))
             config.model.update(width=8, head_size=8, window=4)
             config.eval.update(sequences=2, lengths=(3,), loads=(2,))
-            config.eval.update(lesioned=((3, 2),), probe_sequences=8)
+            config.eval.update(lesioned=((3, 2),), far=((3, 2),), probe_sequences=8)
         return config
 
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
@@ -85,6 +87,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
     def measure(self, trained: Trained) -> Iterator[Row]:
         yield from instruments.grid(trained)
         if trained.cell.arm == DISSECTED:
+            yield from instruments.far(trained)
             yield from instruments.lesions(trained)
             yield from instruments.probes(trained)
 
@@ -125,34 +128,34 @@ class ConjunctionStudy(sequence.SequenceStudy):
 
 def _check(config: ConfigDict) -> None:
     """Refuse now what would otherwise fail, or mislead, after training."""
-    task, lesioned = config.task, config.eval.lesioned
+    task = config.task
     counts = ["task.loads", "eval.sequences", "eval.lengths", "eval.loads", "eval.probe_sequences"]
     sequence.require_counts(config, counts)
     if not task.padded_to and (len(set(task.loads)) > 1 or task.least_T not in (0, task.T)):
         raise ValueError("several task.loads or lengths need PAD tokens; set task.padded_to")
-    if not lesioned or not all(np.shape(c) == (2,) and {*map(type, c)} == {int} for c in lesioned):
-        raise ValueError(f"eval.lesioned must list pairs (T, N), not {lesioned}")
-    for T, N in [*lesioned, (1, max(config.eval.loads))]:
+    for key in ("eval.lesioned", "eval.far"):
+        cells = config[key]
+        if not cells or not all(np.shape(c) == (2,) and {*map(type, c)} == {int} for c in cells):
+            raise ValueError(f"{key} must list pairs (T, N), not {cells}")
+    for T, N in [*config.eval.lesioned, *config.eval.far, (1, max(config.eval.loads))]:
         Conjunction(T, (N,))
 
 
 def _curriculum(task: Conjunction) -> list[tuple[float, Conjunction]]:
-    """Tracking, then recall of two bindings, then of twelve in turns with the full task."""
+    """Recall comes first: a pure state that has learned to track never learns to recall too."""
 
     def smaller(T: int, N: int) -> Conjunction:
         T, N = min(T, task.T), min(N, max(task.loads))
         return dataclasses.replace(task, T=T, loads=(N,), least_T=0, visited=1.0)
 
-    short, medium = smaller(12, 2), smaller(40, 12)
-    tracking = dataclasses.replace(short, answer_weight=0.0, visited=0.0)
-    # Taking turns keeps the arms that cannot learn the full load good at a small one.
-    turns = [(round(0.87 + 0.02 * turn, 2), (task, medium)[turn % 2]) for turn in range(6)]
+    short, long = smaller(8, 4), smaller(40, 8)
+    recall = dataclasses.replace(short, answer_weight=0.0)
     return [
-        (0.07, dataclasses.replace(tracking, scored=4.0)),
-        (0.2, dataclasses.replace(tracking, scored=8.0)),
-        (0.68, short),
-        (0.84, medium),
-        *turns,
+        (0.13, dataclasses.replace(recall, scored=2.0)),
+        (0.21, dataclasses.replace(recall, scored=4.0)),
+        (0.46, short),
+        # Taking turns keeps the arms that cannot learn the full load good at a small one.
+        *zip((0.53, 0.56, 0.61, 0.64, 0.995), (long, task, long, task, long), strict=True),
     ]
 
 

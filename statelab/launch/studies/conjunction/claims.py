@@ -7,12 +7,13 @@ import pandas as pd
 
 from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed
 from statelab.launch.studies.sequence import HYBRID_PAPER
-from statelab.launch.studies.sequence.judging import PASS_RULE, listed, passes, verdict
+from statelab.launch.studies.sequence.judging import PASS_MARK, PASS_RULE, listed, passes, verdict
 
 LENGTHS, LOADS = (40, 64, 128, 256), (4, 16, 64)
 GRID = list(itertools.product(LENGTHS, LOADS))
 RIVALS = ("state", "attention8", "hybrid_b1", "hybrid_window")
 LONG, LOADED = (256, 16), (40, 64)  # the cells that lean on tracking, and on recall
+FAR = (2048, 64)
 CHANNELS = ("state", "attention")
 COLLAPSED = 0.15  # copying any of 16 values in the stream scores about 0.07
 
@@ -73,6 +74,30 @@ def witness(rows: pd.DataFrame) -> Verdict:
     return Verdict("Met", detail) if cells else Verdict("Not met", "hybrid passes no cell alone")
 
 
+def beyond(rows: pd.DataFrame) -> Verdict:
+    near, far = accuracy(rows, "hybrid", GRID[-1]), accuracy(rows, "hybrid", FAR, "far_accuracy")
+    return verdict(
+        {
+            f"{GRID[-1]}: {listed(near)}": (near >= 0.99).all(),
+            f"{FAR}: {listed(far)}": (far >= PASS_MARK).all(),
+        }
+    )
+
+
+def fair_separation(rows: pd.DataFrame) -> Verdict:
+    """A state that fails everywhere shows only that it did not train."""
+    light = accuracy(rows, "state", (256, 4))
+    if not (light >= PASS_MARK).all():
+        raise Vacuous(
+            f"state does not reach {PASS_MARK} at (256, 4) on every seed: {listed(light)}"
+        )
+    for N in LOADS:
+        hybrid, state = (accuracy(rows, arm, (256, N)) for arm in ("hybrid", "state"))
+        if apart := (hybrid >= PASS_MARK).all() and (state < 0.5).all():
+            break
+    return verdict({f"at (256, {N}) hybrid {listed(hybrid)}, state {listed(state)}": apart})
+
+
 def _require_a_solver(rows: pd.DataFrame) -> None:
     if not passes(accuracy(rows, "hybrid", LONG)):
         raise Vacuous(f"hybrid does not pass {LONG}, so there is no solution to take apart")
@@ -121,7 +146,7 @@ _PASSING: list[tuple] = [
     ("E-v", window_fails, "hybrid_window fails wherever N≥16", "0.275 and 0.044"),
     ("Witness", witness, "In some cell only hybrid passes", "Met in 7 cells"),
 ]
-_CHANNELS: list[tuple] = [
+_OTHERS: list[tuple] = [
     (
         "D-ii(a)",
         probes,
@@ -140,9 +165,22 @@ _CHANNELS: list[tuple] = [
         f"Either lesion leaves every seed at {COLLAPSED} or less in both cells (not registered)",
         "At most 0.008",
     ),
+    (
+        "Beyond",
+        beyond,
+        f"Every hybrid seed reaches 0.99 at {GRID[-1]} and 0.9 at {FAR} (not registered)",
+        "0.801 at the first",
+    ),
+    (
+        "Fair separation",
+        fair_separation,
+        "At some load every hybrid seed passes and every state seed is under 0.5, though state "
+        "passes N=4 (not registered)",
+        "One state seed solves N=16",
+    ),
 ]
 CLAIMS = [
     Claim(name, rule, says + suffix, HYBRID_PAPER, published={(): published})
-    for claims, suffix in [(_PASSING, f"; {PASS_RULE}"), (_CHANNELS, "")]
+    for claims, suffix in [(_PASSING, f"; {PASS_RULE}"), (_OTHERS, "")]
     for name, rule, says, published in claims
 ]

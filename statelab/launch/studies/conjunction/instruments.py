@@ -26,6 +26,12 @@ def grid(trained: Trained) -> Iterator[Row]:
         yield from ({"metric": name, "value": v, "T": T, "N": N} for name, v in scores.items())
 
 
+def far(trained: Trained) -> Iterator[Row]:
+    for T, N in dict.fromkeys(trained.config.eval.far):
+        scores = mean_scores(trained, _at(trained, T, N), trained.config.eval.sequences)
+        yield {"metric": "far_accuracy", "value": scores["accuracy"], "T": T, "N": N}
+
+
 def lesions(trained: Trained) -> Iterator[Row]:
     """With no retraining, a channel's mixers add nothing; the residual stream and MLPs stay."""
     asked, cells = trained.config.eval, dict.fromkeys(trained.config.eval.lesioned)

@@ -43,14 +43,15 @@ class FloorStudy(sequence.SequenceStudy):
         config = ConfigDict(
             {
                 "task": {"length": 512, "loads": Apple.loads, **claims.MAIN},
-                "model": {"width": 128, "attention_heads": 4, "rotary": True, "window": 32},
+                "model": {"width": 128, "attention_heads": 4, "rotary": True, "window": 32}
+                | {"recency": 0.0},
                 "train": sequence.hybrid_training(12_000, lr=7e-4)
                 | {"queries": 1, "next_token": True},
                 "eval": {"sequences": 1024},
             }
         )
         if preset != "paper":
-            config.model.update(width=48, attention_heads=2, rotary=False)
+            config.model.update(width=48, attention_heads=2, rotary=False, recency=2.0)
             config.train.update(sequence.quick_training(preset, batch=16, steps=3000, lr=5e-3))
             config.train.update(queries=32, next_token=False)
         if preset == "smoke":
@@ -70,9 +71,10 @@ class FloorStudy(sequence.SequenceStudy):
             "hybrid": [Delta(1, 8, 8), index],
             "hybrid_b1": [Delta(1, 8, 8, beta_max=1.0), index],
             "hybrid_window": [Delta(1, 8, 8), window],
-            # With no convolution before them, these know the order of tokens by rotation alone.
-            "window": [window.clone(rotary=True)] * 2,
-            "attention": [index.clone(rotary=True)] * 2,
+            # With no convolution, the first layer learns the order of tokens from rotation alone.
+            "window": [window.clone(rotary=True, recency=model.recency), window],
+            "attention": [index.clone(rotary=True, recency=model.recency), index],
+            claims.WIDE: [Delta(1, 8, 8), index],
         }
 
     def cells(self, config: ConfigDict) -> list[Cell]:
@@ -80,12 +82,15 @@ class FloorStudy(sequence.SequenceStudy):
         return [
             Cell(
                 arm,
-                Backbone(task.vocabulary, config.model.width, mixers),
+                Backbone(
+                    task.vocabulary, config.model.width * (2 if arm == claims.WIDE else 1), mixers
+                ),
                 task,
                 recipe,
                 conditions={name: config.task[name] for name in claims.MAIN},
                 curriculum=_curriculum(task) if config.train.curriculum else (),
                 snapshots=(0, round(EARLY * recipe.steps)) if arm in ALIGNED else (),
+                optional=arm == claims.WIDE,
             )
             for arm, mixers in self.arms(config).items()
         ]

@@ -10,10 +10,11 @@ import pandas as pd
 from statelab.launch.analysis.claims import Claim, Incomplete, Vacuous, Verdict, by_seed, select
 from statelab.launch.studies.floor import bounds
 from statelab.launch.studies.sequence import HYBRID_PAPER
-from statelab.launch.studies.sequence.judging import curve, verdict
+from statelab.launch.studies.sequence.judging import curve, listed, verdict
 
 MAIN: dict[str, Any] = {"overlap": "high", "layout": "early", "block": 1, "collisions": 0}
 PURE, FITTED = ("state64", "state256", "state1024"), "state256"
+WIDE = "hybrid_wide"  # at twice the width, its one cache is as large as the two of `attention`
 NOISE = 0.02  # two standard errors of a mean over three seeds of 1,024 sequences, at worst
 NOMINAL_BITS = 16
 SOLVED = 0.125  # the error up to which the paper counts a hybrid as solving the task
@@ -187,6 +188,22 @@ def alignment(rows: pd.DataFrame) -> Verdict:
     return verdict(clauses, divisible=False)
 
 
+def equal_bytes(rows: pd.DataFrame) -> Verdict:
+    N, arms = errors(rows, "attention").index[-1], ("attention", WIDE)
+    control = by_seed(rows, "attention", "error", N=N)
+    if not (control <= 0.05).all():
+        raise Vacuous(f"attention has not learned the task: it errs {listed(control)} at N={N}")
+    lead = control.mean() - errors(rows, WIDE)[N]
+    detail = (
+        f"{arm} errs {listed(by_seed(rows, arm, 'error', N=N))} with "
+        f"{by_seed(rows, arm, 'state_bytes').max():,.0f} bytes"
+        for arm in arms
+    )
+    return Verdict(
+        "TIE" if abs(lead) <= NOISE else "WIN" if lead > 0 else "LOSE", "; ".join(detail)
+    )
+
+
 def _claim(
     name: str, rule: Callable[..., Verdict], says: str, published: str, **scope: Any
 ) -> Claim:
@@ -250,6 +267,12 @@ CLAIMS = (
         only={"overlap": "high", "layout": "early", "block": 1},
         unless={"collisions": 0},
         published={(1,): "Both met", (3,): "Error met, loss not", (7,): "Error met, loss not"},
+    ),
+    _claim(
+        "Equal bytes",
+        equal_bytes,
+        "If attention errs at most 0.05, WIN when a hybrid of its bytes errs less (not registered)",
+        "attention errs 0.912",
     ),
     _claim(
         "D-i",

@@ -10,6 +10,7 @@ from jax import Array
 
 from ssm_hybrid.alignment import linear_cka, mutual_knn
 from ssm_hybrid.model import Backbone
+from ssm_hybrid.stream import state_bytes
 from statelab.launch.studies.sequence.measuring import mean_scores, observe
 from statelab.launch.study import Row, Trained
 from statelab.tasks.apple import Apple, Stream
@@ -39,9 +40,10 @@ def recall(trained: Trained) -> Iterator[Row]:
         for metric, contrast in contrasts.items():
             scores[metric] = mean_scores(trained, contrast.at_load(N), sequences)["error"]
         yield from ({"metric": metric, "value": value, "N": N} for metric, value in scores.items())
-    layers = jax.eval_shape(lambda: cast(Backbone, trained.model).empty(1, 0))
+    layers = jax.eval_shape(lambda: cast(Backbone, trained.model).empty(1, task.length))
     matrices = (state["matrix"].size for state in layers if "matrix" in state)
     yield {"metric": "state_scalars", "value": sum(matrices)}
+    yield {"metric": "state_bytes", "value": sum(state_bytes(layers).values())}
 
 
 def alignment(trained: Trained) -> Iterator[Row]:

@@ -1,8 +1,9 @@
 """Study `s5`: train on 40 permutations, then track their product over far more."""
 
 import dataclasses
+import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,21 @@ from statelab.tasks.s5 import S5
 # The share of the steps at which each stage ends, the positions scored, and the share of swaps.
 CURRICULA = {
     "swap": [(0.15, 4, 1.0), (0.3, 8, 1.0), (0.4, 16, 1.0)],
-    "general": [(0.1, 4, 1.0), (0.17, 8, 1.0), (0.3, 8, 0.8), (0.42, 8, 0.5), (0.55, 16, 0.2)],
+    "general": [
+        (0.06, 4, 1),
+        (0.12, 8, 1),
+        (0.24, 8, 0.8),
+        (0.36, 8, 0.5),
+        (0.48, 8, 0.2),
+        (0.66, 8, 0),
+    ],
+}
+GENERAL = {
+    "model.heads": 4,
+    "model.head_size": 8,
+    "train.steps": 6000,
+    "train.decay": 0.25,
+    "train.weight_decay": 0.06,
 }
 
 
@@ -56,8 +71,16 @@ class S5Study(sequence.SequenceStudy):
             config.eval.update(sequences=2, lengths=(4, 8))
         return config
 
-    def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
+    def derived(self, preset: str) -> dict[str, Callable[[ConfigDict], Any]]:
+        """The general stream takes longer, and more heads give it more chances of a clean start."""
+        usual = self.config(preset)
 
+        def pick(key: str, config: ConfigDict) -> Any:
+            return GENERAL[key] if config.task.stream == "general" else usual[key]
+
+        return {key: functools.partial(pick, key) for key in GENERAL if preset == "cpu"}
+
+    def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
         def delta(**fields: Any) -> Delta:
             return Delta(model.heads, model.head_size, model.head_size, **fields)
 
@@ -76,9 +99,12 @@ class S5Study(sequence.SequenceStudy):
     def cells(self, config: ConfigDict) -> list[Cell]:
         sequence.require_counts(config, ["eval.sequences", "eval.lengths"])
         task = S5(config.task.T, config.task.stream, config.train.smoothing)
+        plan = CURRICULA[task.stream]
+        # Later positions need not be run, but each length is compiled, so 16 is not worth its own.
+        T = min(task.T, 8) if max(scored for _, scored, _ in plan) <= 8 else task.T
         stages = [
-            (end, dataclasses.replace(task, scored=float(scored), swap_share=share))
-            for end, scored, share in CURRICULA[task.stream]
+            (end, dataclasses.replace(task, T=T, scored=float(scored), swap_share=float(share)))
+            for end, scored, share in plan
         ]
         return [
             Cell(
