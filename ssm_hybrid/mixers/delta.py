@@ -22,6 +22,7 @@ class Delta(Mixer):
     beta_max: float = 2.0
     factors: int = 1
     gated: bool = False
+    beta_gain: float = 1.0  # on β's logit: over 1, it gets nearer 0 and `beta_max` in training
 
     def __post_init__(self) -> None:
         self.require_positive("heads", "key_size", "value_size", "factors")
@@ -46,7 +47,7 @@ class Delta(Mixer):
             unit(q),
             unit(k).reshape(*v.shape[:-1], K),
             v,
-            self.beta_max * nn.sigmoid(rates[:, :, :n]),
+            self.beta_max * nn.sigmoid(self.beta_gain * rates[:, :, :n]),
             # The offset starts the state with a life of about 150 tokens.
             log_decay=nn.log_sigmoid(5 + rates[:, :, n]) if self.gated else None,
             scale=1.0,

@@ -9,10 +9,10 @@ from ml_collections import ConfigDict
 
 from statelab.launch import checkpoints
 from statelab.launch.compiled import as_arrays
-from statelab.launch.config import flatten, unflatten
+from statelab.launch.config import Settings, flatten, unflatten
 from statelab.launch.errors import InputError, require_known
 from statelab.launch.step import state_shapes
-from statelab.launch.store import Workdir
+from statelab.launch.store import Manifest, Workdir
 from statelab.launch.studies import find_study, studies
 from statelab.launch.study import Cell, Study, Trained
 
@@ -47,11 +47,17 @@ def load(
     entry = matches[0]
     if not store.finished(entry, seed):
         raise InputError(f"seed {seed} of {entry.name} has not finished in {store.path}")
-    config = unflatten(manifest.config | entry.point)
-    for cell in (study or study_of(store)).cells(config):
+    study = study or study_of(store)
+    config = unflatten(settings_at(study, manifest, entry.point))
+    for cell in study.cells(config):
         if (cell.arm, flatten(cell.conditions)) == (arm, entry.conditions):
             return open_seed(cell, config, seed, store.folder(entry, seed))
     raise InputError(f"study {manifest.study!r} no longer has the cell {entry.name}")
+
+
+def settings_at(study: Study, manifest: Manifest, point: Settings) -> Settings:
+    """The preset fills in any keys that are newer than the workdir."""
+    return flatten(study.config(manifest.preset)) | manifest.config | point
 
 
 def study_of(workdir: Workdir) -> Study:

@@ -44,7 +44,14 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
     preset = flatten(study.config(request.preset))
     study.config("paper")  # the report needs it, so a study without one should fail now
     settings, axes, given = _resolve(request, preset)
-    derived = study.derived(request.preset)
+    # A rule that the preset does not follow has been overruled, as by a subclass's `config`.
+    derived = {
+        key: rule
+        for key, rule in study.derived(request.preset).items()
+        if rule(unflatten(preset)) == preset[key]
+    }
+    if request.config:  # a value that the file sets shows only against another default
+        given |= _resolve(request, preset | _derive(derived, preset | settings))[2]
     rules = {key: rule for key, rule in derived.items() if key not in given}
     usual = _derive(rules, preset | settings)
     jobs = []
@@ -68,7 +75,10 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
 def _derive(rules: Mapping[str, Callable[[ConfigDict], Any]], settings: Settings) -> Settings:
     found: Settings = {}
     for key, rule in rules.items():
-        found[key] = settings_of.typed(key, rule(unflatten(settings | found)), settings)
+        try:
+            found[key] = settings_of.typed(key, rule(unflatten(settings | found)), settings)
+        except (ArithmeticError, ValueError) as error:
+            raise InputError(f"the default of {key} cannot be worked out: {error}") from error
     return found
 
 

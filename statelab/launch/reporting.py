@@ -12,7 +12,7 @@ from statelab.launch.analysis.report import Report, build_report
 from statelab.launch.analysis.results import read_results
 from statelab.launch.config import flatten, unflatten
 from statelab.launch.errors import InputError
-from statelab.launch.loading import study_of
+from statelab.launch.loading import settings_at, study_of
 from statelab.launch.store import OUTPUTS, Workdir, describe, folder_name, without_conditions
 from statelab.launch.study import Study
 
@@ -56,9 +56,8 @@ def access_of_arms(study: Study, workdirs: Sequence[Workdir]) -> dict[str, Acces
     """Each arm's access structure; or, where an arm's cells differ in it, each cell's."""
     found: dict[str, list[tuple[dict, Access]]] = collections.defaultdict(list)
     for manifest in (workdir.manifest() for workdir in workdirs):
-        preset = flatten(study.config(manifest.preset))  # for keys that are newer than the workdir
         for point, entries in itertools.groupby(manifest.cells, lambda entry: entry.point):
-            settings = preset | manifest.config | point
+            settings = settings_at(study, manifest, point)
             wanted = [(entry.arm, entry.conditions) for entry in entries]
             for cell in study.cells(unflatten(settings)):
                 conditions = flatten(cell.conditions)

@@ -66,7 +66,7 @@ def _stacks(tree: Any) -> dict[str, Array]:
     groups = collections.defaultdict(list)
     for leaf in jax.tree.leaves(tree):
         groups[_name(leaf)].append(leaf)
-    return {name: jnp.stack(leaves) for name, leaves in groups.items()}
+    return {name: jnp.stack(leaves, dtype=float) for name, leaves in groups.items()}
 
 
 def _start(stack: Array) -> Moments:
@@ -74,7 +74,9 @@ def _start(stack: Array) -> Moments:
     sides = dict(zip(("rows", "columns"), shape, strict=True)) if len(shape) == 2 else {}
     # The long side of an MLP or an embedding would cost the most, and gains little.
     longest = min(max(SHORT_SIDE, 3 * min(shape, default=0)), LONGEST_SIDE)
-    bases = {side: jnp.tile(jnp.eye(n), (count, 1, 1)) for side, n in sides.items() if n <= longest}
+    bases = {
+        side: jnp.tile(jnp.eye(n), (count, 1, 1)) for side, n in sides.items() if 0 < n <= longest
+    }
     zeros = jnp.zeros_like(stack)
     return Moments(zeros, zeros, optax.tree.zeros_like(bases), bases)
 

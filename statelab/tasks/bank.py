@@ -26,8 +26,8 @@ class CycleBank:
     relations: int = struct.field(pytree_node=False, default=3)
 
     def __post_init__(self) -> None:
-        if self.relations < 2:
-            raise ValueError(f"a bank needs at least 2 relations, not {self.relations}")
+        if not 2 <= self.relations <= 64:
+            raise ValueError(f"a bank takes 2 to 64 relations, not {self.relations}")
 
     def sample(self, key: Array) -> Relations:
         entity_key, order_key, cycles_key = jax.random.split(key, 3)

@@ -11,7 +11,7 @@ from jax import Array
 from statelab.tasks.base import Model
 
 THRESHOLDS = (0.9, 0.95, 0.99)
-MAX_CORRELATION = 0.75  # much beyond it, the mean of the entities would count as recovering each
+MAX_CORRELATION = 0.6  # from 0.62, the midpoint of two entities would count as recovering both
 
 
 class Episode(NamedTuple):

@@ -34,7 +34,7 @@ def convolved(x, p):
 
 
 def test_gated_delta_product():
-    x, y, p = run(Delta(2, 3, 5, beta_max=2.0, factors=2, gated=True))
+    x, y, p = run(Delta(2, 3, 5, beta_max=2.0, factors=2, gated=True, beta_gain=3.0))
     states, outputs = np.zeros((2, 3, 5)), []
     for row in convolved(x, p["convolution"]) @ p["projections"]["kernel"]:
         q, k, v, gate, rates = np.split(row, np.cumsum([6, 12, 20, 10]))
@@ -43,7 +43,8 @@ def test_gated_delta_product():
         for head, S in enumerate(states):
             S *= expit(5 + rates[2, head])
             for i in range(2):
-                S += 2 * expit(rates[i, head]) * np.outer(k[i, head], v[i, head] - k[i, head] @ S)
+                beta = 2 * expit(3 * rates[i, head])
+                S += beta * np.outer(k[i, head], v[i, head] - k[i, head] @ S)
         outputs.append(np.einsum("hk,hkv->hv", q, states).ravel() * silu(gate))
     np.testing.assert_allclose(y, outputs @ p["output"]["kernel"], atol=1e-6)
 

@@ -111,6 +111,19 @@ def test_defaults_follow_k_unless_they_are_given():
         planned("task.K=32", "task.d=16")
 
 
+def test_a_subclass_and_a_config_file_overrule_the_defaults_that_follow_k(tmp_path):
+    class Brief(type(STUDY)):
+        def config(self, preset):
+            config = super().config(preset)
+            config.train.steps = 50
+            return config
+
+    file = tmp_path / "large.py"
+    file.write_text("def configure(config):\n    config.task.K, config.model.width = 32, 64\n")
+    settings = make_plan(Request("ncr", config=str(file)), Brief()).settings
+    assert [settings[key] for key in ("train.steps", "model.width", "task.d")] == [50, 64, 32]
+
+
 def test_the_ablation_runs_from_the_published_recipe_to_ours():
     study = ncr_ablation.STUDY
     cells = {cell.arm: cell for cell in study.cells(study.config("cpu"))}

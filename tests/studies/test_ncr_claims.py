@@ -178,7 +178,7 @@ def curves(measured, sealed):
     for row in invented():
         yield row
         if row["arm"] == "ncr" and "h" in row:
-            yield row | {"metric": "mean_cos", "value": measured}
+            yield row | {"metric": "mean_cos", "value": measured if row["h"] > 3 else 1.0}
             yield row | {"metric": "leaky_mean_cos", "value": sealed}
 
 
@@ -192,6 +192,7 @@ def test_the_second_curve_is_judged_only_on_seeds_that_decay():
     assert label(changed(rows, np.nan, metric="mean_cos", seed=2)) == "FAIL"
     assert label(changed(rows, 0.0, metric="leaky_mean_cos", h=1021)) == "PASS"
     assert label(list(curves(0.99, 0.99))) == "vacuous"
+    assert label(changed(rows, 0.5, metric="mean_cos", h=3)) == "vacuous"
 
 
 def test_the_write_with_a_prior_must_hold_all_the_way():

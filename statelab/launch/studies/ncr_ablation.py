@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -68,6 +69,9 @@ class AblationStudy(NCRStudy):
             config.train.update(batch=published.batch, steps=published.steps)
         config.eval.episodes = min(config.eval.episodes, 256)
         return config
+
+    def derived(self, preset: str) -> dict[str, Callable[[ConfigDict], Any]]:
+        return super().derived("smoke" if preset == "smoke" else "cpu")
 
     def cells(self, config: ConfigDict) -> list[Cell]:
         published = flatten(super().config("paper"))

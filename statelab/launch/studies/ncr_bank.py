@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import jax
@@ -85,6 +85,9 @@ class BankStudy(Study):
             config.model.heads = 2  # a head must match a relation's tag as well as a row
             config.train.update(batch=16, steps=2000, lr=2e-2, warmup=500)
         return config
+
+    def derived(self, preset: str) -> dict[str, Callable[[ConfigDict], Any]]:
+        return {"task.d": self.single.derived(preset)["task.d"]}
 
     def cells(self, config: ConfigDict) -> list[Cell]:
         bank = functools.partial(CycleBank, relations=config.task.relations)

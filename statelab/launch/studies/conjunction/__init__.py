@@ -1,6 +1,5 @@
 """Study `conjunction`: track an address through swaps, then recall what was bound to it."""
 
-import dataclasses
 import types
 from collections.abc import Iterator
 
@@ -12,42 +11,58 @@ from ssm_hybrid.model import Backbone
 from statelab.launch.analysis.claims import select
 from statelab.launch.analysis.plots import canvas, colours
 from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.errors import require_known
 from statelab.launch.studies import sequence
 from statelab.launch.studies.conjunction import claims, instruments
+from statelab.launch.studies.conjunction.curricula import CURRICULA
 from statelab.launch.studies.sequence.drawing import bands_by_arm, seed_bars
 from statelab.launch.studies.sequence.judging import PASS_MARK
 from statelab.launch.study import Cell, Row, Trained
 from statelab.tasks.conjunction import Conjunction
 
 DISSECTED = "hybrid"
+# The published state size. A β nearer 2, and a long tail of small rates, stop the tracking's drift.
+RECALL_FIRST = {
+    "model.width": 64,
+    "model.head_size": 32,
+    "model.beta_gain": 4.0,
+    "train.optimizer": "soap",
+    "train.steps": 7000,
+    "train.weight_decay": 0.04,
+    "train.decay": 0.54,
+    "train.decay_power": 3.0,
+    "eval.loads": (*claims.LOADS, 120),
+    "eval.far": (claims.FAR,),
+}
 
 
 class ConjunctionStudy(sequence.SequenceStudy):
     name = "conjunction"
     title = "The conjunction of tracking and recall"
     claims = claims.CLAIMS
+    variant = ("train.first", "recall", RECALL_FIRST)
     also_published = types.MappingProxyType({"train.steps": [240_000], "train.warmup": [7200]})
 
     def config(self, preset: str) -> ConfigDict:
         config = ConfigDict(
             {
                 "task": {"T": 40, "least_T": 3, "loads": (4, 8, 16, 32, 64), "padded_to": 512},
-                "model": {"width": 128, "heads": 2, "head_size": 32}
+                "model": {"width": 128, "heads": 2, "head_size": 32, "beta_gain": 1.0}
                 | {"attention_heads": 4, "rotary": True, "window": 32},
                 "train": sequence.hybrid_training(120_000, lr=7e-4)
-                | {"answer_weight": 4.0, "smoothing": 0.0, "next_token": True},
+                | {"answer_weight": 4.0, "smoothing": 0.0, "next_token": True}
+                | {"first": "tracking"},  # what the curriculum teaches first
                 "eval": {"sequences": 1024, "lengths": claims.LENGTHS, "loads": claims.LOADS}
                 | {"lesioned": (claims.LONG, claims.LOADED), "probe_sequences": 10_240}
-                | {"far": (claims.FAR,)},
+                | {"far": ()},
             }
         )
         if preset != "paper":
             config.task.update(least_T=0, loads=(64,), padded_to=0)
-            config.model.update(width=64, attention_heads=2, rotary=False)
-            config.train.update(sequence.quick_training(preset, batch=32, steps=7000, lr=6e-3))
+            config.model.update(width=48, head_size=16, attention_heads=2, rotary=False)
+            config.train.update(sequence.quick_training(preset, batch=32, steps=4400, lr=6e-3))
             config.train.update(answer_weight=0.1, smoothing=0.2, next_token=False)
-        if preset == "cpu":
-            config.train.update(optimizer="soap", weight_decay=0.06, decay=0.54, decay_power=3.0)
+            config.train.update(weight_decay=0.1, decay=0.25)
         if preset == "smoke":
             config.shallow = True
             config.task.update(T=3, loads=(2,))
@@ -57,7 +72,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
         return config
 
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
-        delta = Delta(model.heads, model.head_size, model.head_size)
+        delta = Delta(model.heads, model.head_size, model.head_size, beta_gain=model.beta_gain)
         index = Attention(model.attention_heads, rotary=model.rotary)
         return {
             "hybrid": [delta, delta, index],
@@ -79,7 +94,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
                 Backbone(task.vocabulary, config.model.width, mixers),
                 task,
                 sequence.recipe_of(train),
-                curriculum=_curriculum(task) if train.curriculum else (),
+                curriculum=CURRICULA[train.first](task) if train.curriculum else (),
             )
             for arm, mixers in self.arms(config).items()
         ]
@@ -131,32 +146,17 @@ def _check(config: ConfigDict) -> None:
     task = config.task
     counts = ["task.loads", "eval.sequences", "eval.lengths", "eval.loads", "eval.probe_sequences"]
     sequence.require_counts(config, counts)
+    require_known("train.first", config.train.first, CURRICULA)
     if not task.padded_to and (len(set(task.loads)) > 1 or task.least_T not in (0, task.T)):
         raise ValueError("several task.loads or lengths need PAD tokens; set task.padded_to")
     for key in ("eval.lesioned", "eval.far"):
         cells = config[key]
-        if not cells or not all(np.shape(c) == (2,) and {*map(type, c)} == {int} for c in cells):
+        if not all(np.shape(c) == (2,) and {*map(type, c)} == {int} for c in cells):
             raise ValueError(f"{key} must list pairs (T, N), not {cells}")
+    if not config.eval.lesioned:
+        raise ValueError("eval.lesioned must list pairs (T, N), and is empty")
     for T, N in [*config.eval.lesioned, *config.eval.far, (1, max(config.eval.loads))]:
         Conjunction(T, (N,))
-
-
-def _curriculum(task: Conjunction) -> list[tuple[float, Conjunction]]:
-    """Recall comes first: a pure state that has learned to track never learns to recall too."""
-
-    def smaller(T: int, N: int) -> Conjunction:
-        T, N = min(T, task.T), min(N, max(task.loads))
-        return dataclasses.replace(task, T=T, loads=(N,), least_T=0, visited=1.0)
-
-    short, long = smaller(8, 4), smaller(40, 8)
-    recall = dataclasses.replace(short, answer_weight=0.0)
-    return [
-        (0.13, dataclasses.replace(recall, scored=2.0)),
-        (0.21, dataclasses.replace(recall, scored=4.0)),
-        (0.46, short),
-        # Taking turns keeps the arms that cannot learn the full load good at a small one.
-        *zip((0.53, 0.56, 0.61, 0.64, 0.995), (long, task, long, task, long), strict=True),
-    ]
 
 
 STUDY = ConjunctionStudy()

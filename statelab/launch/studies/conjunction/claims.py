@@ -7,7 +7,14 @@ import pandas as pd
 
 from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed
 from statelab.launch.studies.sequence import HYBRID_PAPER
-from statelab.launch.studies.sequence.judging import PASS_MARK, PASS_RULE, listed, passes, verdict
+from statelab.launch.studies.sequence.judging import (
+    PASS_MARK,
+    PASS_RULE,
+    curve,
+    listed,
+    passes,
+    verdict,
+)
 
 LENGTHS, LOADS = (40, 64, 128, 256), (4, 16, 64)
 GRID = list(itertools.product(LENGTHS, LOADS))
@@ -91,7 +98,7 @@ def fair_separation(rows: pd.DataFrame) -> Verdict:
         raise Vacuous(
             f"state does not reach {PASS_MARK} at (256, 4) on every seed: {listed(light)}"
         )
-    for N in LOADS:
+    for N in curve(rows, "state", "accuracy", "N", T=256).index:
         hybrid, state = (accuracy(rows, arm, (256, N)) for arm in ("hybrid", "state"))
         if apart := (hybrid >= PASS_MARK).all() and (state < 0.5).all():
             break

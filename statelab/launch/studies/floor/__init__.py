@@ -51,7 +51,7 @@ class FloorStudy(sequence.SequenceStudy):
             }
         )
         if preset != "paper":
-            config.model.update(width=48, attention_heads=2, rotary=False, recency=2.0)
+            config.model.update(width=48, attention_heads=2, rotary=False)
             config.train.update(sequence.quick_training(preset, batch=16, steps=3000, lr=5e-3))
             config.train.update(queries=32, next_token=False)
         if preset == "smoke":
@@ -64,6 +64,13 @@ class FloorStudy(sequence.SequenceStudy):
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
         index = Attention(model.attention_heads, rotary=model.rotary)
         window = Attention(model.attention_heads, model.window, rotary=model.rotary)
+
+        def unconvolved(layer: Attention) -> list[Mixer]:
+            """Only rotation tells these the order of tokens. A first layer that starts on recent
+            ones does a convolution's job, and the second is then the same as the hybrid's."""
+            first = layer.clone(rotary=True, recency=model.recency)
+            return [first, layer if model.recency else first]
+
         return {
             "state64": [Delta(1, 8, 4)] * 2,
             "state256": [Delta(1, 16, 8)] * 2,
@@ -71,9 +78,8 @@ class FloorStudy(sequence.SequenceStudy):
             "hybrid": [Delta(1, 8, 8), index],
             "hybrid_b1": [Delta(1, 8, 8, beta_max=1.0), index],
             "hybrid_window": [Delta(1, 8, 8), window],
-            # With no convolution, the first layer learns the order of tokens from rotation alone.
-            "window": [window.clone(rotary=True, recency=model.recency), window],
-            "attention": [index.clone(rotary=True, recency=model.recency), index],
+            "window": unconvolved(window),
+            "attention": unconvolved(index),
             claims.WIDE: [Delta(1, 8, 8), index],
         }
 

@@ -193,11 +193,13 @@ def equal_bytes(rows: pd.DataFrame) -> Verdict:
     control = by_seed(rows, "attention", "error", N=N)
     if not (control <= 0.05).all():
         raise Vacuous(f"attention has not learned the task: it errs {listed(control)} at N={N}")
+    sizes = {arm: by_seed(rows, arm, "state_bytes").max() for arm in arms}
+    if max(sizes.values()) > 1.05 * min(sizes.values()):
+        raise Vacuous(f"the bytes are not within 5%: {sizes['attention']:,.0f}, {sizes[WIDE]:,.0f}")
     lead = control.mean() - errors(rows, WIDE)[N]
     detail = (
-        f"{arm} errs {listed(by_seed(rows, arm, 'error', N=N))} with "
-        f"{by_seed(rows, arm, 'state_bytes').max():,.0f} bytes"
-        for arm in arms
+        f"{arm} errs {listed(by_seed(rows, arm, 'error', N=N))} with {size:,.0f} bytes"
+        for arm, size in sizes.items()
     )
     return Verdict(
         "TIE" if abs(lead) <= NOISE else "WIN" if lead > 0 else "LOSE", "; ".join(detail)

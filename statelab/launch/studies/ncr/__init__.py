@@ -21,6 +21,7 @@ from statelab.tasks.cycle import KCycle
 
 ARMS = {"ncr": NCR, "fwm": FWM, "loopedvec": LoopedVec, "cmlp": CMLP}
 ARMS[claims.WITH_PRIOR] = DeltaNCR
+MAX_DIMENSIONS = 1024
 RATE = 2.5e-2  # at the published width
 
 
@@ -62,7 +63,7 @@ class NCRStudy(Study):
             return space
         return space | {
             "model.width": lambda c: 3 * c.task.d if c.task.d > 16 else 64,
-            "model.heads": lambda c: 3 if c.model.width == 3 * c.task.d else 4,
+            "model.heads": lambda c: 3 if c.task.d > 16 and c.model.width % 3 == 0 else 4,
             "model.input_gain": lambda c: abs(c.task.d) ** 0.5,
             "train.lr": lambda c: RATE * (64 / max(64, c.model.width)),
             # A large cycle's gradient is mostly noise at first, so the rate rises slowly.
@@ -81,6 +82,8 @@ class NCRStudy(Study):
             raise ValueError(
                 f"K={K} is below 7, so the ladder's depths mK-3 meet a trained residue"
             )
+        if d > MAX_DIMENSIONS:
+            raise ValueError(f"task.K and task.d may be at most {MAX_DIMENSIONS}, not {d}")
         if not 0 <= first_hop_share <= 1:
             raise ValueError(f"train.first_hop_share must lie in [0, 1], not {first_hop_share}")
         if config.eval.episodes < 1:

@@ -78,14 +78,17 @@ def axis_c(rows: pd.DataFrame) -> Verdict:
 
 
 def leaky_curve(rows: pd.DataFrame) -> Verdict:
-    """A curve that stays at 1 is easy to predict, so only seeds that decay count."""
+    """A curve that stays at 1, or at chance, is easy to predict. Dead seeds count as misses."""
     gaps = _tracking(rows, "leaky_mean_cos", 509)
     deepest = gaps.columns[-1]
-    decayed = ~(by_seed(rows, "ncr", "mean_cos", h=deepest) >= HOLDS)
+    shallow, deep = (by_seed(rows, "ncr", "mean_cos", h=h) for h in (3, deepest))
+    decayed = ~((shallow < HOLDS) | (deep >= HOLDS))
     if not decayed.any():
-        raise Vacuous(f"no seed's mean cosine is under {HOLDS} at h={deepest}")
+        raise Vacuous(f"no seed's mean cosine falls through {HOLDS} between h=3 and {deepest}")
     worst = gaps[decayed].max(axis=1, skipna=False)
-    detail = f"{_count(worst <= NEAR)} decaying seeds track it; largest gap {worst.max():.3f}"
+    detail = (
+        f"{_count(worst <= NEAR)} decaying seeds track it to h={deepest}; gap {worst.max():.3f}"
+    )
     return _on_enough_seeds(_passes((worst <= NEAR).all(), detail), rows, ["ncr"])
 
 

@@ -63,7 +63,7 @@ def _locked(rows: pd.DataFrame, grid: Grid) -> Figure:
     for seed, colour in colours(measured.columns).items():
         axes.plot(measured[seed], color=colour, lw=1.3, label=f"seed {seed}")
         axes.plot(locked[seed], color=colour, lw=1, ls="--")
-        axes.plot(leaky[seed], "o", color=colour, ms=4, mfc="none")
+        axes.plot(leaky.get(seed, []), "o", color=colour, ms=4, mfc="none")
     axes.set(ylabel="mean cosine")
     _depth_axis(axes, grid)
     if len(measured.columns) <= 10:

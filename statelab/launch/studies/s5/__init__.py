@@ -1,9 +1,8 @@
 """Study `s5`: train on 40 permutations, then track their product over far more."""
 
 import dataclasses
-import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -34,6 +33,7 @@ CURRICULA = {
         (0.66, 8, 0),
     ],
 }
+# The general stream takes longer, and more heads give it more chances of a clean start.
 GENERAL = {
     "model.heads": 4,
     "model.head_size": 8,
@@ -47,6 +47,7 @@ class S5Study(sequence.SequenceStudy):
     name = "s5"
     title = "S5: tracking a product of permutations"
     claims = CLAIMS
+    variant = ("task.stream", "general", GENERAL)
     also_published = types.MappingProxyType(
         {"task.stream": ["general"], "train.steps": [100_000], "train.warmup": [3000]}
     )
@@ -70,15 +71,6 @@ class S5Study(sequence.SequenceStudy):
             config.model.update(width=8, head_size=8)
             config.eval.update(sequences=2, lengths=(4, 8))
         return config
-
-    def derived(self, preset: str) -> dict[str, Callable[[ConfigDict], Any]]:
-        """The general stream takes longer, and more heads give it more chances of a clean start."""
-        usual = self.config(preset)
-
-        def pick(key: str, config: ConfigDict) -> Any:
-            return GENERAL[key] if config.task.stream == "general" else usual[key]
-
-        return {key: functools.partial(pick, key) for key in GENERAL if preset == "cpu"}
 
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
         def delta(**fields: Any) -> Delta:

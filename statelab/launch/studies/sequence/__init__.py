@@ -1,7 +1,8 @@
 """What the studies of the sequence backbone share."""
 
 import abc
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -16,6 +17,17 @@ HYBRID_PAPER = "“Capability from Access Structure, Not Scale”, arXiv:2607.14
 
 class SequenceStudy(Study):
     """A study whose arms are backbones that differ only in their mixers."""
+
+    # A key, one of its values, and the `cpu` defaults that change with that value.
+    variant: tuple[str, Any, Mapping[str, Any]] = ("", None, {})
+
+    def derived(self, preset: str) -> dict[str, Callable[[ConfigDict], Any]]:
+        (switch, value, changes), usual = self.variant, self.config(preset)
+
+        def pick(key: str, config: ConfigDict) -> Any:
+            return changes[key] if config[switch] == value else usual[key]
+
+        return {key: functools.partial(pick, key) for key in changes if preset == "cpu"}
 
     @abc.abstractmethod
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
