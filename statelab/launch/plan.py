@@ -48,7 +48,7 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
     derived = {
         key: rule
         for key, rule in study.derived(request.preset).items()
-        if rule(unflatten(preset)) == preset[key]
+        if _derive({key: rule}, preset)[key] == preset[key]
     }
     if request.config:  # a value that the file sets shows only against another default
         given |= _resolve(request, preset | _derive(derived, preset | settings))[2]

@@ -10,6 +10,7 @@ import pytest
 
 import statelab
 from statelab.launch.compiled import as_arrays
+from statelab.launch.config import flatten
 from statelab.launch.errors import InputError
 from statelab.launch.plan import make_plan
 from statelab.launch.request import Request
@@ -64,6 +65,13 @@ def test_cpu_arms_share_one_recipe_and_see_no_padding(name):
             assert jax.jit(jax.vmap(task.sample))(
                 jax.random.split(jax.random.key(0), 50)
             ).tokens.all()
+
+
+@pytest.mark.parametrize("name", ["s5", "conjunction"])
+def test_a_variant_brings_all_its_defaults(name):
+    switch, value, changes = find_study(name).variant
+    settings = make_plan(Request(name, overrides=(f"{switch}={value}",))).settings
+    assert {key: settings[key] for key in changes} == flatten(changes)
 
 
 @pytest.mark.parametrize("arm", [0, 2])
