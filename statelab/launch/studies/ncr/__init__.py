@@ -69,7 +69,8 @@ class NCRStudy(Study):
             # A large cycle's gradient is mostly noise at first, so the rate rises slowly.
             "train.warmup": lambda c: max(200, 25 * c.task.K // 2),
             "train.first_hop_share": lambda c: 0.4 if c.task.K > 16 else 0.25,
-            "train.steps": lambda c: 2500 if c.task.K > 16 else 1500,
+            # At K=12, the other registered size, `fwm` needs longer to be a real baseline.
+            "train.steps": lambda c: 2500 if c.task.K > 16 else 3000 if c.task.K == 12 else 1500,
             "train.batch": lambda c: 16 if c.task.K > 16 else 32,
         }
 
