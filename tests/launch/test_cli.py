@@ -30,7 +30,7 @@ def call(monkeypatch, *words):
         ("run ncr train.step=5", "did you mean 'train.steps'?"),
         ("run ncr K=12", "did you mean 'task.K'?"),
         ("run ncr task.K", "expected key=value"),
-        ("run ncr task.K=17", "K=17 must lie between 2 and d=16"),
+        ("run ncr task.K=17 task.d=16", "K=17 must lie between 2 and d=16"),
         ("run ncr task.K=6", "trained residue"),
         ("run ncr task.K=8.5", "task.K must be of type int"),
         ("run ncr train.lr=nan", "train.lr must be of type float"),
