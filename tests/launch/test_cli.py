@@ -44,7 +44,7 @@ def call(monkeypatch, *words):
         ("run ncr --seeds 4294967296", "from 0 to 4294967295"),
         ("run ncr --seeds 4-2", "bad seeds"),
         ("run ncr --seeds 0-4000000000", "too many"),
-        ("run ncr --sweep task.K=8,20", "K=20 must lie"),
+        ("run ncr --sweep task.K=8,20 task.d=16", "K=20 must lie"),
         ("run ncr --sweep task.K=8,12 task.K=9", "given twice"),
         ("run ncr --group 0", "--group must be at least 1"),
         ("run ncr --processes 2", "--coordinator"),
