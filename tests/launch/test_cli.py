@@ -66,7 +66,7 @@ def test_list_names_every_study(monkeypatch, capsys):
     assert call(monkeypatch, "list") == 0
     listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]]
     assert listed == [find_study(name).name for name in statelab.studies()]
-    assert listed[:5] == ["ncr", "ncr-cost", "s5", "floor", "conjunction"]
+    assert listed[:5] == ["ncr", "ncr-cost", "ncr-bank", "ncr-ablation", "s5"]
 
 
 def test_overrides_take_the_settings_types_and_name_the_default_workdir():
