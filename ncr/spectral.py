@@ -21,21 +21,17 @@ class Probe:
     C: np.ndarray
     D: np.ndarray
     cycle: np.ndarray
-    entities: np.ndarray  # rows, in U's coordinates
 
     @classmethod
-    def of(
-        cls, Z: np.ndarray, ideal: np.ndarray, K: int, entities: np.ndarray | None = None
-    ) -> "Probe":
+    def of(cls, Z: np.ndarray, ideal: np.ndarray, K: int) -> "Probe":
         """`ideal` takes each key to its value, and the rest of the space to zero.
 
-        U's basis stands in for unknown `entities`. A Z that is not finite is probed as zero.
+        A Z that is not finite is probed as zero.
         """
         Z, ideal = np.asarray(Z, np.float64), np.asarray(ideal, np.float64)
         Z = Z if np.isfinite(Z).all() else np.zeros_like(Z)
         U, V = np.split(np.linalg.svd(ideal)[0], [K], axis=1)
-        inside = np.eye(K) if entities is None else entities @ U
-        return cls(U.T @ Z @ U, V.T @ Z @ U, V.T @ Z @ V, U.T @ ideal @ U, inside)
+        return cls(U.T @ Z @ U, V.T @ Z @ U, V.T @ Z @ V, U.T @ ideal @ U)
 
     @property
     def scale(self) -> float:
@@ -90,14 +86,15 @@ class Probe:
             return float(c * np.float64(larger) ** (h - 1) * terms)
 
 
-def leaky_cosines(probes: Sequence[Probe], depths: Sequence[int]) -> np.ndarray:
-    """The entities' mean cosine when what leaks through C stays outside and evolves under D."""
-    K, rest = len(probes[0].A), len(probes[0].D)
-    blocks = np.stack([np.block([[p.A, np.zeros((K, rest))], [p.C, p.D]]) for p in probes])
-    entities = np.stack([p.entities for p in probes])
-    reads = float64_read(blocks, entities @ np.eye(K, K + rest), depths)[..., :K]
-    targets = float64_read(np.stack([p.cycle for p in probes]), entities, depths)
-    return np.einsum("ehqk,ehqk->h", reads, targets) / (len(probes) * K)
+def leaky_cosines(
+    Z: np.ndarray, ideal: np.ndarray, entities: np.ndarray, depths: Sequence[int]
+) -> np.ndarray:
+    """The entities' mean cosine under the whole of Z: what leaks out of U, and what flows back.
+
+    Z and `ideal` are [episodes, d, d], and `entities` [episodes, K, d].
+    """
+    reads, targets = (float64_read(M, entities, depths) for M in (np.nan_to_num(Z), ideal))
+    return np.sum(reads * targets, axis=-1).mean(axis=(0, 2))
 
 
 def hold_horizon(phase_residual: float, K: int) -> tuple[float, float]:

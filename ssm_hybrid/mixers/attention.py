@@ -30,7 +30,9 @@ class Attention(Mixer):
     sinks: int = 0
     rotary: bool = True
     convolution: bool = False  # whether the input goes through a short convolution first
-    recency: float = 0.0  # if not 0, queries and keys get a bias that starts at this value
+    recency: float = (
+        0.0  # the size of a query and key bias that starts head n on the nth last token
+    )
 
     def __post_init__(self) -> None:
         self.require_positive("heads", *([] if self.window is None else ["window"]))
@@ -57,8 +59,8 @@ class Attention(Mixer):
             x, tail = ShortConvolution(name="short")(x, state["tail"])
             state = state | {"tail": tail}
         q, k, v = projections(x, *[(self.heads, width // self.heads)] * 3)
-        if self.recency:  # rotated, equal biases agree most between neighbouring tokens
-            bias = self.param("bias", nn.initializers.constant(self.recency), (2, *q.shape[2:]))
+        if self.recency:
+            bias = self.param("bias", lambda _: self.recency * _lagged(*q.shape[2:]))
             q, k = q + bias[0], k + bias[1]
         if self.rotary:
             q, k = (_rotate(y, start + jnp.arange(length)) for y in (q, k))
@@ -90,6 +92,12 @@ def _rotate(x: Array, positions: Array) -> Array:
     cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
     a, b = x[..., :half], x[..., half:]
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+
+
+def _lagged(heads: int, size: int) -> Array:
+    """A query and a key for each head that, once rotated, agree most 1, 2, … tokens apart."""
+    ones = jnp.ones((heads, 1, size))
+    return jnp.stack([ones, _rotate(ones, 1 + jnp.arange(heads))])[:, :, 0]
 
 
 def _growing(q: Array, k: Array, v: Array, state: State) -> tuple[Array, State]:

@@ -115,11 +115,11 @@ def test_a_lease_blocks_only_while_its_holder_lives(tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.2)
     file = epath.Path(tmp_path / "lock")
     file.write_text("left by a dead run")
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     with lock.lease(file), pytest.raises(lock.WorkdirBusy), lock.lease(file):
         pass
     assert not file.exists()
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads  # an earlier test's thread may end meanwhile
 
 
 def test_a_sweep_picks_on_validation_data_and_judges_conditions_apart(tmp_path):

@@ -15,7 +15,7 @@ def probe_of(inside, outside=0.0, leak=0.0):
     Z = linalg.block_diag(inside, outside * np.eye(2))
     Z[8, 0] = leak
     ideal = frame @ linalg.block_diag(SHIFT, 0, 0) @ frame.T
-    return Probe.of(frame @ Z @ frame.T, ideal, 8, frame.T[:8])
+    return Probe.of(frame @ Z @ frame.T, ideal, 8)
 
 
 def test_a_known_phase_drift():
@@ -77,25 +77,27 @@ def test_published_operators_give_the_stored_values(published_ncr, seed):
             assert got == pytest.approx(want, abs=0.01 if int(h) <= 125 else 0.03)
 
 
-def test_the_second_predictor_counts_what_leaks():
-    probe, depths = probe_of(SHIFT, outside=1.02, leak=0.01), [1, 61, 253]
-    Z = linalg.block_diag(SHIFT, 1.02 * np.eye(2))
-    Z[8, 0] = 0.01
-    leaked = np.array([np.linalg.matrix_power(Z, h)[8, :8] for h in depths])
-    want = np.mean((1 + leaked**2) ** -0.5, axis=1)
-    assert want[-1] < 0.2 and probe.predicted_cosines(depths) == pytest.approx(1)
-    np.testing.assert_allclose(spectral.leaky_cosines([probe], depths), want, atol=1e-9)
+@pytest.mark.parametrize("back", [0.0, 0.02])
+def test_the_second_predictor_counts_what_leaks_and_what_returns(back):
+    Z, ideal = linalg.block_diag(SHIFT, 1.02 * np.eye(2)), linalg.block_diag(SHIFT, 0, 0)
+    Z[8, 0], Z[3, 8], depths = 0.01, back, [1, 61, 253]
+    reads, targets = (np.array([np.linalg.matrix_power(M, h) for h in depths]) for M in (Z, ideal))
+    want = (np.sum(reads * targets, axis=1) / np.linalg.norm(reads, axis=1))[:, :8].mean(axis=1)
+    assert want[-1] < 0.2 and Probe.of(Z, ideal, 8).predicted_cosines(depths) == pytest.approx(1)
+    got = spectral.leaky_cosines(Z[None], ideal[None], np.eye(8, 10)[None], depths)
+    np.testing.assert_allclose(got, want, atol=1e-9)
 
 
 def test_the_second_predictor_on_the_published_operators(published_ncr):
     """Four operators are stored for each seed. docs/results.md quotes these gaps."""
     gaps = []
     for cell in (cell for cell in published_ncr["cells"] if cell["arm"] == "ncr"):
-        probes = [Probe.of(*pair, 8) for pair in zip(cell["Z"], cell["Z_ideal"], strict=True)]
+        Z, ideal = np.array(cell["Z"]), np.array(cell["Z_ideal"])
+        basis = np.linalg.svd(ideal)[0].mT[:, :8]  # the entities themselves are not stored
         depths = [61, 125, 253, 509]
         measured = [cell["measured"][str(h)]["mean_cos"] for h in depths]
         first = [cell["predicted_mean_cos"][str(h)] for h in depths]
-        curves = np.array([first, spectral.leaky_cosines(probes, depths)])
+        curves = np.array([first, spectral.leaky_cosines(Z, ideal, basis, depths)])
         gaps.append(np.abs(curves - measured).max(axis=1))
     first, second = np.transpose(gaps)
     np.testing.assert_allclose(first, [0.11, 0.14, 0.08, 0.23, 0.13], atol=0.01)

@@ -18,7 +18,6 @@ from statelab.launch.study import Row, Trained
 from statelab.tasks.cycle import Episode, KCycle, cosine
 
 CALIBRATION_EPISODES = 4  # as published
-LEAKAGE_EPISODES = 128  # operators differ, and a mean of four can be off by 0.1
 EPISODES_AT_ONCE = 128
 AGREEMENT_DEPTH = 125
 PROBED = ("phase_residual", "scale", "scale_corrected_residual", "effective_rank")
@@ -32,12 +31,12 @@ def calibrate(trained: Trained) -> dict[str, Any]:
     depths = sorted({*grid.measured, *far, *trained.config.eval.extra_depths})
     if not isinstance(trained.model, NCR):
         return {"depths": depths}
-    keys = jax.random.split(trained.key("calibrate"), LEAKAGE_EPISODES)
-    batch, operators = jax.device_get(write(trained.model, task, trained.variables, keys))
-    ideals = (np.linalg.pinv(batch.keys.astype(np.float64)) @ batch.values).mT
-    episodes = zip(operators, ideals, batch.keys, strict=True)
-    every = [spectral.Probe.of(Z, ideal, task.K, entities) for Z, ideal, entities in episodes]
-    probes = every[:CALIBRATION_EPISODES]
+    # Operators differ so much that the second curve needs as many episodes as the measured one.
+    count = max(trained.config.eval.episodes, CALIBRATION_EPISODES)
+    parts = [_calibration(trained, keys) for keys in _in_parts(trained.key("calibrate"), count)]
+    operators, ideals, _ = (x[:CALIBRATION_EPISODES] for x in parts[0])
+    probes = [spectral.Probe.of(*pair, task.K) for pair in zip(operators, ideals, strict=True)]
+    leaky = [spectral.leaky_cosines(*part, depths) for part in parts]
     lock = {name: np.mean([getattr(probe, name) for probe in probes]) for name in PROBED}
     eigenvalues = np.concatenate([p.eigenvalues / (abs(p.scale) or 1) for p in probes])
     return lock | {
@@ -45,10 +44,21 @@ def calibrate(trained: Trained) -> dict[str, Any]:
         "class": spectral.predicted_class(lock["phase_residual"], task.K, grid.star),
         "hold_horizon": spectral.hold_horizon(lock["phase_residual"], task.K),
         "mean_cos": np.mean([probe.predicted_cosines(depths) for probe in probes], axis=0),
-        "leaky_mean_cos": spectral.leaky_cosines(every, depths),
+        "leaky_mean_cos": np.average(leaky, axis=0, weights=[len(Z) for Z, _, _ in parts]),
         "leakage_bound": [max(probe.leakage_bound(h) for probe in probes) for h in depths],
         "eigenvalues": [eigenvalues.real, eigenvalues.imag],
     }
+
+
+def _calibration(trained: Trained, keys: Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The written operators, the ideal ones, and the entities."""
+    batch, Z = jax.device_get(write(trained.model, trained.cell.task, trained.variables, keys))
+    return Z, (np.linalg.pinv(batch.keys.astype(np.float64)) @ batch.values).mT, batch.keys
+
+
+def _in_parts(key: Array, episodes: int) -> list[Array]:
+    keys = jax.random.split(key, episodes)
+    return [keys[at : at + EPISODES_AT_ONCE] for at in range(0, episodes, EPISODES_AT_ONCE)]
 
 
 def evaluate(trained: Trained) -> Iterator[Row]:
@@ -86,8 +96,7 @@ def over_episodes(
     trained: Trained, measure: Callable[[Array], tuple[dict, dict]]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """`measure` maps episodes' keys to scores and checks. Each score's mean, each check's worst."""
-    keys = jax.random.split(trained.key("evaluate"), trained.config.eval.episodes)
-    parts = [keys[at : at + EPISODES_AT_ONCE] for at in range(0, len(keys), EPISODES_AT_ONCE)]
+    parts = _in_parts(trained.key("evaluate"), trained.config.eval.episodes)
     scores, checks = zip(*(jax.device_get(measure(spread(part))) for part in parts), strict=True)
     weights = [len(part) for part in parts]
     return (
