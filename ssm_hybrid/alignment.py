@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+BLOCK = 256  # samples whose similarities to all the others are held at once
+
 
 def mutual_knn(x: ArrayLike, y: ArrayLike, k: int = 10) -> float:
     """The share of a sample's k nearest others, by cosine, that both agree on.
@@ -20,9 +22,13 @@ def mutual_knn(x: ArrayLike, y: ArrayLike, k: int = 10) -> float:
 def neighbours(x: np.ndarray, k: int) -> np.ndarray:
     """The indices of each sample's k nearest others, in no order."""
     x = x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-30)
-    similarity = x @ x.T
-    np.fill_diagonal(similarity, -np.inf)
-    return np.argpartition(similarity, -k, axis=1)[:, -k:]
+
+    def of_block(first: int) -> np.ndarray:
+        similarity = x[first : first + BLOCK] @ x.T
+        np.fill_diagonal(similarity[:, first:], -np.inf)
+        return np.argpartition(similarity, -k, axis=1)[:, -k:].copy()
+
+    return np.concatenate([of_block(first) for first in range(0, len(x), BLOCK)])
 
 
 def shared_share(first: np.ndarray, second: np.ndarray) -> float:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import io
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,12 +11,12 @@ import jax
 import numpy as np
 from etils import epath
 from rich import progress
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import RecordWriter
-from tensorboardX.summary import scalar
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from statelab.launch import devices
-from statelab.launch.files import write_json
+from statelab.launch.files import write_file, write_json
 from statelab.launch.step import State, steps_per_point
 from statelab.launch.terminal import note, stderr
 
@@ -94,7 +95,9 @@ def _publish(folder: epath.Path, curve: list[tuple[int, float]], final: bool) ->
     write_json(folder / "progress.json", {"step": step, "loss": loss, "time": now})
     events = [Event(wall_time=now, file_version="brain.Event:2")]
     for at, mean in curve if final else curve[:-1]:  # the last stretch is still filling
-        events.append(Event(wall_time=now, step=at, summary=scalar("loss", mean)))
-    with contextlib.closing(RecordWriter(str(folder / "events.out.tfevents.0"))) as writer:
-        for event in events:
-            writer.write(event.SerializeToString())
+        summary = Summary(value=[Summary.Value(tag="loss", simple_value=mean)])
+        events.append(Event(wall_time=now, step=at, summary=summary))
+    writer = RecordWriter(records := io.BytesIO())
+    for event in events:
+        writer.write(event.SerializeToString())
+    write_file(folder / "events.out.tfevents.0", records.getvalue())

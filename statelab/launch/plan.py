@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from statelab.launch.studies import find_study, import_file
 from statelab.launch.study import Cell, Study
 
 MAX_POINTS = 10_000
+
+Rules = Mapping[str, Callable[[ConfigDict], Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,15 +46,11 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
     study = study or find_study(request.study)
     preset = flatten(study.config(request.preset))
     study.config("paper")  # the report needs it, so a study without one should fail now
-    settings, axes, given = _resolve(request, preset)
-    # A rule that the preset does not follow has been overruled, as by a subclass's `config`.
-    derived = {
-        key: rule
-        for key, rule in study.derived(request.preset).items()
-        if _derive({key: rule}, preset)[key] == preset[key]
-    }
-    if request.config:  # a value that the file sets shows only against another default
-        given |= _resolve(request, preset | _derive(derived, preset | settings))[2]
+    file = import_file(request.config) if request.config else None
+    settings, axes, given = _resolve(request, file, preset)
+    derived = _rules_in_force(study.derived(request.preset), preset)
+    if file:  # a value that the file sets shows only against another default
+        given |= _resolve(request, file, preset | _derive(derived, preset | settings))[2]
     rules = {key: rule for key, rule in derived.items() if key not in given}
     usual = _derive(rules, preset | settings)
     jobs = []
@@ -72,7 +71,12 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
     return Plan(study, settings | usual, jobs, request.workdir or f"runs/{name}")
 
 
-def _derive(rules: Mapping[str, Callable[[ConfigDict], Any]], settings: Settings) -> Settings:
+def _rules_in_force(rules: Rules, preset: Settings) -> Rules:
+    """A rule that the preset does not follow has been overruled, as by a subclass's `config`."""
+    return {k: rule for k, rule in rules.items() if _derive({k: rule}, preset)[k] == preset[k]}
+
+
+def _derive(rules: Rules, settings: Settings) -> Settings:
     found: Settings = {}
     for key, rule in rules.items():
         try:
@@ -82,9 +86,11 @@ def _derive(rules: Mapping[str, Callable[[ConfigDict], Any]], settings: Settings
     return found
 
 
-def _resolve(request: Request, preset: Settings) -> tuple[Settings, dict[str, list[Any]], set[str]]:
+def _resolve(
+    request: Request, file: ModuleType | None, preset: Settings
+) -> tuple[Settings, dict[str, list[Any]], set[str]]:
     """The config file, then the command line: the fixed settings, the axes, and the keys given."""
-    settings, axes = _from_file(request.config, preset) if request.config else (preset, {})
+    settings, axes = _from_file(file, preset) if file else (preset, {})
     overrides = dict(settings_of.parse_override(text, preset) for text in request.overrides)
     axes = {key: values for key, values in axes.items() if key not in overrides}
     given = [settings_of.parse_axis(text, preset) for text in request.sweep]
@@ -101,8 +107,8 @@ def _resolve(request: Request, preset: Settings) -> tuple[Settings, dict[str, li
     return fixed, axes, {*overrides, *axes, *(key for key in fixed if fixed[key] != preset[key])}
 
 
-def _from_file(file: str, preset: Settings) -> tuple[Settings, dict[str, list[Any]]]:
-    module, config = import_file(file), unflatten(preset).unlock()
+def _from_file(module: ModuleType, preset: Settings) -> tuple[Settings, dict[str, list[Any]]]:
+    file, config = module.__file__, unflatten(preset).unlock()
     if not hasattr(module, "configure") and not hasattr(module, "SWEEP"):
         raise InputError(f"{file} must define configure(config), SWEEP, or both")
     if hasattr(module, "configure"):

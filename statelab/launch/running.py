@@ -14,6 +14,7 @@ from statelab.launch import devices
 from statelab.launch.analysis import seals
 from statelab.launch.analysis.report import Report
 from statelab.launch.compiled import CompiledCell
+from statelab.launch.config import flatten
 from statelab.launch.devices import Cluster
 from statelab.launch.errors import InputError
 from statelab.launch.files import read_json, write_file, write_json
@@ -23,6 +24,7 @@ from statelab.launch.monitor import Monitor
 from statelab.launch.plan import Job, Plan, make_plan
 from statelab.launch.reporting import write_report
 from statelab.launch.request import Request
+from statelab.launch.sizing import require_room
 from statelab.launch.store import Manifest, Workdir
 from statelab.launch.study import Study
 from statelab.launch.terminal import note
@@ -71,6 +73,9 @@ def execute(
     workdir = Workdir(plan.workdir)
     batch = max(job.cell.recipe.batch if job.cell.recipe else 1 for job in plan.jobs)
     devices.prepare(max(len(job.entry.seeds) for job in plan.jobs), batch, cluster)
+    preset = flatten(plan.study.config(request.preset))
+    for job in plan.jobs:
+        require_room(job, preset)
     with contextlib.ExitStack() as held:
         pending = devices.on_leader(functools.partial(_claim, plan, request, workdir, held))
         if not all(devices.from_each_process((workdir.path / "config.json").exists())):

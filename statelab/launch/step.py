@@ -142,16 +142,16 @@ class Program:
         )
 
 
+def size_of(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
 def _slices(loss: Callable[[Any, Any], Array], params: Any, batch: Any) -> int:
     """Into how many equal parts to cut the batch, from what one example's gradient must keep."""
-
-    def size(tree: Any) -> int:
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
     examples, one = len(jax.tree.leaves(batch)[0]), jax.tree.map(lambda x: x[:1], batch)
     kept = jax.eval_shape(lambda: jax.vjp(lambda p: loss(p, one), params)[1])
     # Where the weights are large, adding up their gradients would cost more than slices save.
-    most = max(SLICE_BYTES, 8 * size(params)) // max(1, size(kept) - size(params))
+    most = max(SLICE_BYTES, 8 * size_of(params)) // max(1, size_of(kept) - size_of(params))
     if examples <= 2 * most:
         return 1
     return examples // max(n for n in range(1, max(1, most) + 1) if examples % n == 0)

@@ -42,6 +42,7 @@ class Cell:
     curriculum: Sequence[tuple[float, Task]] = ()
     snapshots: Sequence[int] = ()  # steps whose parameters are kept, for `Trained.at`
     optional: bool = False  # whether it runs only when its arm is asked for by name
+    measured_on: Sequence[Task] = ()  # larger tasks that `measure` runs, which must fit in memory
 
 
 @dataclasses.dataclass(frozen=True)

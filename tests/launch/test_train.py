@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import struct
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import statelab
 from statelab.launch import compiled, devices
@@ -122,9 +123,29 @@ def test_groups_shrink_to_fit_the_memory(monkeypatch):
     assert (whole.size, CompiledCell(cell, 32, None, Monitor()).size) == (32, 16)
 
 
-def test_a_config_too_large_is_refused_and_leaves_the_workdir_usable(tmp_path):
-    with pytest.raises(InputError, match=r"lower train\.batch"):
-        run_toy(tmp_path, {"train.batch": 2**30, "model.width": 4096})
+@pytest.mark.parametrize(
+    ("study", "overrides", "words"),
+    [
+        ("s5", {"model.width": 2**17, "train.steps": 9000}, r"to train.*; lower model\.width$"),
+        ("s5", {"train.batch": 2**31 - 8, "task.T": 4000}, r"lower task\.T or train\.batch$"),
+        ("s5", {"eval.lengths": (40, 2**22)}, r"attention .* measured.*; lower eval\.lengths$"),
+        ("conjunction", {"eval.far": ((2**22, 64),)}, r"hybrid .* measured.*; lower eval\.far$"),
+    ],
+)
+def test_a_config_too_large_is_refused_before_compiling(
+    study, overrides, words, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(compiled, "_compile", None)
+    arms = {"s5": "diagonal,attention", "conjunction": "hybrid"}[study]
+    with pytest.raises(InputError, match=words):
+        statelab.run(study, overrides, preset="smoke", arms=arms, workdir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_step_that_the_compiler_finds_too_large_leaves_the_workdir_usable(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"lower train\.batch"):
+        patch.setattr(devices, "memory_per_device", lambda: 100)
+        run_toy(tmp_path, {"train.lr": 0.5})
     assert run_toy(tmp_path).verdicts[0]["verdict"] == "PASS"
 
 
@@ -166,15 +187,9 @@ def test_a_task_that_calls_lapack_keeps_threads_free():
 
 
 def test_losses_reach_tensorboard(tmp_path):
-    from tensorboardX.proto.event_pb2 import Event
-
     run_toy(tmp_path, seeds=[0])
     (file,) = tmp_path.glob("cells/*/seed-0/events.out.tfevents.*")
-    data, logged = file.read_bytes(), []
-    while data:  # each record: 8 bytes of length, a checksum, the event, a checksum
-        length = int.from_bytes(data[:8], "little")
-        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
-        logged += [(event.step, value.simple_value) for value in event.summary.value]
+    logged = [(e.step, e.value) for e in EventAccumulator(str(file)).Reload().Scalars("loss")]
     assert len(logged) == 60
     np.testing.assert_allclose(
         logged, json.loads(file.with_name("result.json").read_text())["loss"]

@@ -5,7 +5,7 @@ import dataclasses
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 import matplotlib
@@ -29,6 +29,7 @@ Draw = Callable[[Results], Iterable[Figure]]
 class Report:
     path: epath.Path  # of report.html
     rows: pd.DataFrame = dataclasses.field(repr=False)  # as in results.csv
+    figures: dict[str, bytes] = dataclasses.field(repr=False)  # PNGs, as in the folder `figures`
     verdicts: list[dict[str, Any]] = dataclasses.field(repr=False)
     selection: list[str] = dataclasses.field(repr=False)  # how swept hyperparameters were picked
     diverged: list[str] = dataclasses.field(repr=False)
@@ -39,7 +40,7 @@ class Report:
         if self.verdicts:
             print_table(
                 ["Claim", "Verdict", "Measured", "Published"],
-                [(_heading(v), v["verdict"], v["detail"], v["published"]) for v in self.verdicts],
+                [(heading(v), v["verdict"], v["detail"], v["published"]) for v in self.verdicts],
             )
         lines = [f"Picked {choice}" for choice in self.selection]
         lines += [f"Diverged, and kept in the medians: {name}" for name in self.diverged]
@@ -48,6 +49,17 @@ class Report:
         if self.departures:
             lines.append("This is not the published protocol; the report lists the departures.")
         stdout.print("\n".join([*lines, f"Report: {self.path}"]), soft_wrap=True)
+
+
+class _Image(NamedTuple):
+    name: str
+    title: str
+    caption: str
+    png: bytes
+
+    @property
+    def encoded(self) -> str:
+        return base64.b64encode(self.png).decode()
 
 
 def build_report(
@@ -80,27 +92,28 @@ def build_report(
     write_json(folder / "verdict.json", findings)
 
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        images = [*_images(best, draw, compared, folder), *_images(best, loss_figures, (), folder)]
+        images = [*_images(best, draw, compared), *_images(best, loss_figures, ())]
+    figures = {image.name: image.png for image in images}
+    for name, png in figures.items():
+        write_file(folder / "figures" / f"{name}.png", png)
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     page = templates.get_template("report.html.jinja").render(
         title=title,
         images=images,
         access=access,
-        heading=_heading,
+        heading=heading,
         **findings,
     )
     write_file(folder / "report.html", page.encode())
-    return Report(folder / "report.html", rows, **findings)
+    return Report(folder / "report.html", rows, figures, **findings)
 
 
-def _heading(verdict: dict[str, Any]) -> str:
+def heading(verdict: dict[str, Any]) -> str:
     conditions = (f"{name}={value}" for name, value in verdict["conditions"].items())
     return ", ".join([verdict["claim"], *conditions])
 
 
-def _images(
-    results: Results, draw: Draw, compared: Sequence[str], folder: epath.Path
-) -> Iterator[dict[str, str]]:
+def _images(results: Results, draw: Draw, compared: Sequence[str]) -> Iterator[_Image]:
     """Each figure, for each combination of the other conditions that has a finished seed."""
     cell = [*results.conditions, *results.varied]
     apart = [name for name in cell if name not in compared]
@@ -109,13 +122,8 @@ def _images(
         for name, caption, drawing in draw(part):
             png = io.BytesIO()
             drawing.savefig(png, format="png", dpi=120)
-            write_file(folder / "figures" / f"{folder_name(name, where)}.png", png.getvalue())
-            encoded = base64.b64encode(png.getvalue()).decode()
-            yield {
-                "title": describe(name, where).replace(",", ", "),
-                "caption": caption,
-                "png": encoded,
-            }
+            title = describe(name, where).replace(",", ", ")
+            yield _Image(folder_name(name, where), title, caption, png.getvalue())
 
 
 def _csv(rows: pd.DataFrame) -> str:

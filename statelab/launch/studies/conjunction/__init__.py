@@ -25,7 +25,7 @@ DISSECTED = "hybrid"
 RECALL_FIRST = {
     "model.width": 64,
     "model.head_size": 32,
-    "model.beta_gain": 4.0,
+    "model.beta_gain": 8.0,
     "train.optimizer": "soap",
     "train.steps": 7000,
     "train.weight_decay": 0.04,
@@ -88,6 +88,8 @@ class ConjunctionStudy(sequence.SequenceStudy):
         train = config.train
         loss = {name: train[name] for name in ("next_token", "answer_weight", "smoothing")}
         task = Conjunction(**config.task, **loss)
+        longest = Conjunction(max(config.eval.lengths), (max(config.eval.loads),))
+        dissections = [Conjunction(T, (N,)) for T, N in (*config.eval.lesioned, *config.eval.far)]
         return [
             Cell(
                 arm,
@@ -95,6 +97,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
                 task,
                 sequence.recipe_of(train),
                 curriculum=CURRICULA[train.first](task) if train.curriculum else (),
+                measured_on=[longest, *(dissections if arm == DISSECTED else ())],
             )
             for arm, mixers in self.arms(config).items()
         ]
@@ -155,8 +158,6 @@ def _check(config: ConfigDict) -> None:
             raise ValueError(f"{key} must list pairs (T, N), not {cells}")
     if not config.eval.lesioned:
         raise ValueError("eval.lesioned must list pairs (T, N), and is empty")
-    for T, N in [*config.eval.lesioned, *config.eval.far, (1, max(config.eval.loads))]:
-        Conjunction(T, (N,))
 
 
 STUDY = ConjunctionStudy()

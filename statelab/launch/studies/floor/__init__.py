@@ -20,7 +20,7 @@ LAYOUTS = {"early": 0.0, "late": 1.0, "mixed": 0.5}
 ALIGNED = ("hybrid", "hybrid_b1")
 EARLY = 400 / 12_000  # the share of the steps at which a checkpoint counts as undertrained
 # The share of the steps at which each stage ends, and its length, loads and queries.
-CURRICULUM = [(0.32, 24, (2, 4, 6), 6), (0.55, 104, (4, 8, 16, 32), 16)]
+CURRICULUM = [(0.525, 24, (2, 4, 6), 6), (0.685, 104, (4, 8, 16, 32), 16)]
 
 
 class FloorStudy(sequence.SequenceStudy):
@@ -51,9 +51,11 @@ class FloorStudy(sequence.SequenceStudy):
             }
         )
         if preset != "paper":
-            config.model.update(width=48, attention_heads=2, rotary=False)
-            config.train.update(sequence.quick_training(preset, batch=16, steps=3000, lr=5e-3))
+            config.model.update(width=48, attention_heads=2, rotary=False, recency=5.0)
+            config.train.update(sequence.quick_training(preset, batch=16, steps=4300, lr=5e-3))
             config.train.update(queries=32, next_token=False)
+        if preset == "cpu":
+            config.train.update(optimizer="soap", decay=0.28)
         if preset == "smoke":
             config.shallow = True
             config.task.update(length=16, loads=(2, 4))
@@ -143,7 +145,7 @@ def _curriculum(task: Apple) -> list[tuple[float, Apple]]:
         short = dataclasses.replace(task, length=length, loads=loads, collisions=0, queries=queries)
         stages.append((end, short))
     # Only crowded streams teach the keys that share a cluster apart.
-    crowded = [(0.85, stages[-1][1]), (0.94, task)]
+    crowded = [(0.895, stages[-1][1]), (0.958, task)]
     return stages + [(end, dataclasses.replace(t, least=max(t.loads) // 2)) for end, t in crowded]
 
 

@@ -34,9 +34,11 @@ CURRICULA = {
     ],
 }
 # The general stream takes longer, and more heads give it more chances of a clean start.
+# A β nearer 2 keeps the state from fading.
 GENERAL = {
     "model.heads": 4,
     "model.head_size": 8,
+    "model.beta_gain": 2.0,
     "train.steps": 6000,
     "train.decay": 0.25,
     "train.weight_decay": 0.06,
@@ -56,7 +58,7 @@ class S5Study(sequence.SequenceStudy):
         config = ConfigDict(
             {
                 "task": {"stream": "swap", "T": 40},
-                "model": {"width": 128, "heads": 2, "head_size": 32},
+                "model": {"width": 128, "heads": 2, "head_size": 32, "beta_gain": 1.0},
                 "train": sequence.hybrid_training(steps=20_000, lr=1e-3) | {"smoothing": 0.0},
                 "eval": {"sequences": 2000, "lengths": (40, 64, 128, 256, 512)},
             }
@@ -74,7 +76,8 @@ class S5Study(sequence.SequenceStudy):
 
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
         def delta(**fields: Any) -> Delta:
-            return Delta(model.heads, model.head_size, model.head_size, **fields)
+            size = model.head_size
+            return Delta(model.heads, size, size, beta_gain=model.beta_gain, **fields)
 
         return {
             "delta_b1": [delta(beta_max=1.0)] * 2,
@@ -107,6 +110,7 @@ class S5Study(sequence.SequenceStudy):
                 conditions={"stream": task.stream},
                 curriculum=stages if config.train.curriculum else (),
                 optional=arm == "memory",
+                measured_on=[S5(max(config.eval.lengths), task.stream)],
             )
             for arm, mixers in self.arms(config).items()
         ]
