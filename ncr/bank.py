@@ -13,6 +13,7 @@ class Bank(nn.Module):
 
     The arm's encoder sees all N pairs as one set, each with its relation as a one-hot code. A
     query's relation, which is its place along R, picks the operator that the arm then reads.
+    The arm must write with the encoder, as `NCR` and `FWM` do.
     """
 
     arm: Arm

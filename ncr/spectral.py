@@ -128,7 +128,7 @@ def float64_read(Z: np.ndarray, q: np.ndarray, depths: Sequence[int]) -> np.ndar
 
     squares = [unit(np.asarray(Z, np.float64).mT, (-2, -1))]
     reached, x, done = {}, np.asarray(q, np.float64), 0
-    for depth in sorted(depths):
+    for depth in sorted(map(int, depths)):
         for place in range((depth - done).bit_length()):
             if place == len(squares):
                 squares.append(unit(squares[-1] @ squares[-1], (-2, -1)))

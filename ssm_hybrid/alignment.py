@@ -9,12 +9,12 @@ BLOCK = 256  # samples whose similarities to all the others are held at once
 def mutual_knn(x: ArrayLike, y: ArrayLike, k: int = 10) -> float:
     """The share of a sample's k nearest others, by cosine, that both agree on.
 
-    Chance is k / (samples − 1).
+    Chance is k / (samples − 1). It is NaN if either is constant, where ties would decide.
     """
     x, y = _paired(x, y)
     if not 1 <= k < len(x):
         raise ValueError(f"k must lie between 1 and {len(x) - 1}, the other samples; it is {k}")
-    if not (np.isfinite(x).all() and np.isfinite(y).all()):
+    if not (_varies(x) and _varies(y)):
         return np.nan
     return shared_share(neighbours(x, k), neighbours(y, k))
 
@@ -38,9 +38,15 @@ def shared_share(first: np.ndarray, second: np.ndarray) -> float:
 
 def linear_cka(x: ArrayLike, y: ArrayLike) -> float:
     """‖XᵀY‖² / (‖XᵀX‖ ‖YᵀY‖) with centred columns, or NaN if either is constant."""
-    x, y = (z - z.mean(axis=0) for z in _paired(x, y))
-    scale = np.linalg.norm(x.T @ x) * np.linalg.norm(y.T @ y)
-    return float(np.linalg.norm(x.T @ y) ** 2 / scale) if scale else np.nan
+    x, y = _paired(x, y)
+    if not (_varies(x) and _varies(y)):
+        return np.nan
+    x, y = x - x.mean(axis=0), y - y.mean(axis=0)
+    return float(np.linalg.norm(x.T @ y) ** 2 / np.linalg.norm(x.T @ x) / np.linalg.norm(y.T @ y))
+
+
+def _varies(x: np.ndarray) -> bool:
+    return bool(np.isfinite(x).all() and np.ptp(x, axis=0).any())
 
 
 def _paired(x: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -70,6 +70,8 @@ class Backbone(nn.Module):
     ) -> tuple[Array, States]:
         if keep is not None and not 1 <= keep <= tokens.shape[1]:
             raise ValueError(f"keep must lie between 1 and {tokens.shape[1]}, not {keep}")
+        if not set(silenced) <= set(range(len(self.mixers))):
+            raise ValueError(f"silenced takes layers 0 to {len(self.mixers) - 1}, not {silenced}")
         x, after = self.embedding(tokens), []
         before = states or [None] * len(self.mixers)
         for layer, (spec, state) in enumerate(zip(self.mixers, before, strict=True)):

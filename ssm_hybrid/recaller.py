@@ -42,7 +42,10 @@ class Recaller(Backbone):
         return logits, jnp.sum(unit(decoded) * token_codes(answers, CODE_SIZE, 1), axis=-1)
 
     def _recalled(self, tokens: Array, states: States) -> Array:
-        """The last layer's raw read, with a query made straight from the embeddings."""
+        """The last layer's raw read, with a query made straight from the embeddings.
+
+        A mixer offers this by sowing its "query", and having `read(state, query)`.
+        """
         mixer: Any = self.mixers[-1].copy(parent=None)
         _, seen = mixer.apply(
             {"params": self.variables["params"][f"mixer{len(self.mixers) - 1}"]},

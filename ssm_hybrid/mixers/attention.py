@@ -38,6 +38,8 @@ class Attention(Mixer):
         self.require_positive("heads", *([] if self.window is None else ["window"]))
         if self.sinks < 0 or (self.sinks and self.window is None):
             raise ValueError(f"sinks must be 0, or positive with a window; it is {self.sinks}")
+        if self.recency and not self.rotary:
+            raise ValueError("recency needs rotary positions, which turn its bias into a lag")
         super().__post_init__()
 
     @nn.nowrap

@@ -12,6 +12,7 @@ from statelab.launch.errors import InputError, require_known
 
 MAX_SEED = 2**32 - 1  # jax.random.key wraps beyond this
 MAX_SEEDS = 10_000
+MAX_COUNT = 2**31 - 1
 
 Settings = dict[str, Any]
 """A config with dotted keys, such as {"task.K": 8}."""
@@ -84,6 +85,20 @@ def typed(key: str, value: Any, settings: Settings) -> Any:
     return value
 
 
+def require_ranges(config: ConfigDict, limits: Mapping[str, tuple[float, float]]) -> None:
+    """Checks each setting, or each item of a list. Whole limits ask for whole numbers."""
+    settings = flatten(config)
+    for key, (low, high) in limits.items():
+        given, whole = settings[key], isinstance(low, int)
+        values = given if isinstance(given, list) else [given]
+        kinds = (int,) if whole else (int, float)
+        if not values or not all(type(x) in kinds and low <= x <= high for x in values):
+            number = "whole number" if whole else "number"
+            raise ValueError(f"{key} must be a {number} from {low} to {high}, not {given}")
+        if len(set(values)) < len(values):
+            raise ValueError(f"{key} repeats a value: {given}")
+
+
 def _split(text: str, settings: Settings) -> tuple[str, str]:
     key, equals, written = text.partition("=")
     if not equals:
@@ -98,7 +113,8 @@ def _literal(word: str, current: Any) -> Any:
     try:
         return ast.literal_eval(word.strip().capitalize() if isinstance(current, bool) else word)
     except (ValueError, SyntaxError):
-        return word
+        bare = [part.strip() for part in word.strip("()[] ").split(",")]
+        return bare if isinstance(current, list) and all(map(str.isidentifier, bare)) else word
 
 
 def _as_json(value: Any) -> Any:

@@ -5,7 +5,6 @@ import contextlib
 import io
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,17 +16,10 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from statelab.launch import devices
 from statelab.launch.files import write_file, write_json
-from statelab.launch.step import State, steps_per_point
+from statelab.launch.step import State, loss_curve
 from statelab.launch.terminal import note, stderr
 
 PUBLISH_SECONDS = 10.0
-
-
-def loss_curve(sums: Any, counts: Any, step: int, steps: int) -> list[tuple[int, float]]:
-    """(step, mean loss) for each stretch begun by `step`; NaN where every step was skipped."""
-    width = steps_per_point(steps)
-    means = np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
-    return [(min(at + width, step), float(means[at // width])) for at in range(0, step, width)]
 
 
 class Monitor:
@@ -44,8 +36,8 @@ class Monitor:
     @contextlib.contextmanager
     def group(
         self, folders: Mapping[int, epath.Path], first: int, steps: int
-    ) -> Iterator[Callable[[int, State], None]]:
-        """Yields the function to call with the step and the stacked states after each call."""
+    ) -> Iterator[Callable[[int, State, bool], None]]:
+        """Yields what to call with the step, the stacked states, and whether they get saved."""
         leading = jax.process_index() == 0
         bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
@@ -61,19 +53,19 @@ class Monitor:
         task = bar.add_task(label, total=steps, completed=first, loss=np.nan)
         published = -np.inf
 
-        def show(step: int, states: State) -> None:
+        def show(step: int, states: State, saving: bool) -> None:
             nonlocal published
             curves = [
-                loss_curve(states.loss_sum[index], states.loss_count[index], step, steps)
-                for index in range(len(folders))
+                loss_curve(states.loss_sum[index], states.loss_count[index], int(own), steps)
+                for index, own in enumerate(states.step[: len(folders)])
             ]
             loss = np.median(np.nan_to_num([curve[-1][1] for curve in curves], nan=np.inf))
             bar.update(task, completed=step, loss=loss)
-            if step == steps or time.monotonic() - published >= PUBLISH_SECONDS:
+            if saving or time.monotonic() - published >= PUBLISH_SECONDS:
                 published = time.monotonic()
                 for index, folder in enumerate(folders.values()):
                     if devices.is_mine(index):
-                        _publish(folder, curves[index], final=step == steps)
+                        _publish(folder, curves[index], final=curves[index][-1][0] == steps)
                 if leading and not _animated():
                     left = bar.tasks[0].time_remaining
                     note(

@@ -4,18 +4,17 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from statelab.launch import config as settings_of
 from statelab.launch.config import Settings, flatten, unflatten
+from statelab.launch.config_file import read_config_file
 from statelab.launch.errors import InputError, require_known
 from statelab.launch.request import PRESETS, Request
 from statelab.launch.store import Entry, folder_name
-from statelab.launch.studies import find_study, import_file
+from statelab.launch.studies import find_study
 from statelab.launch.study import Cell, Study
 
 MAX_POINTS = 10_000
@@ -46,11 +45,8 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
     study = study or find_study(request.study)
     preset = flatten(study.config(request.preset))
     study.config("paper")  # the report needs it, so a study without one should fail now
-    file = import_file(request.config) if request.config else None
-    settings, axes, given = _resolve(request, file, preset)
+    settings, axes, given = _resolve(request, preset)
     derived = _rules_in_force(study.derived(request.preset), preset)
-    if file:  # a value that the file sets shows only against another default
-        given |= _resolve(request, file, preset | _derive(derived, preset | settings))[2]
     rules = {key: rule for key, rule in derived.items() if key not in given}
     usual = _derive(rules, preset | settings)
     jobs = []
@@ -86,11 +82,9 @@ def _derive(rules: Rules, settings: Settings) -> Settings:
     return found
 
 
-def _resolve(
-    request: Request, file: ModuleType | None, preset: Settings
-) -> tuple[Settings, dict[str, list[Any]], set[str]]:
+def _resolve(request: Request, preset: Settings) -> tuple[Settings, dict[str, list[Any]], set[str]]:
     """The config file, then the command line: the fixed settings, the axes, and the keys given."""
-    settings, axes = _from_file(file, preset) if file else (preset, {})
+    assigned, axes = read_config_file(request.config, preset) if request.config else ({}, {})
     overrides = dict(settings_of.parse_override(text, preset) for text in request.overrides)
     axes = {key: values for key, values in axes.items() if key not in overrides}
     given = [settings_of.parse_axis(text, preset) for text in request.sweep]
@@ -103,24 +97,10 @@ def _resolve(
     }
     if not 1 <= (points := math.prod(map(len, axes.values()))) <= MAX_POINTS:
         raise InputError(f"the sweep has {points} points; it must have 1 to {MAX_POINTS}")
-    fixed = {key: value for key, value in (settings | overrides).items() if key not in axes}
-    return fixed, axes, {*overrides, *axes, *(key for key in fixed if fixed[key] != preset[key])}
-
-
-def _from_file(module: ModuleType, preset: Settings) -> tuple[Settings, dict[str, list[Any]]]:
-    file, config = module.__file__, unflatten(preset).unlock()
-    if not hasattr(module, "configure") and not hasattr(module, "SWEEP"):
-        raise InputError(f"{file} must define configure(config), SWEEP, or both")
-    if hasattr(module, "configure"):
-        with config.ignore_type():  # `typed` checks below, and names the key
-            module.configure(config)
-    settings = {
-        key: settings_of.typed(key, value, preset) for key, value in flatten(config).items()
+    fixed = {
+        key: value for key, value in (preset | assigned | overrides).items() if key not in axes
     }
-    axes = getattr(module, "SWEEP", {})
-    if not isinstance(axes, dict) or any(np.isscalar(values) for values in axes.values()):
-        raise InputError(f"SWEEP in {file} must map each key to a list of values")
-    return settings, {key: [settings_of.typed(key, v, preset) for v in axes[key]] for key in axes}
+    return fixed, axes, {*assigned, *overrides, *axes}
 
 
 def _jobs(

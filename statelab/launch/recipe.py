@@ -29,6 +29,8 @@ class Recipe:
     clip: float = 1.0  # of each seed's global gradient norm
     decay_power: float = 1.0  # 1 falls linearly; more spends longer at the smallest rates
 
+    decays = True  # whether the schedule uses `decay`
+
     def validate(self) -> None:
         require_known("optimizer", self.optimizer, ("adam", "muon", "soap"))
         for name, holds, wanted in [
@@ -38,6 +40,7 @@ class Recipe:
             ("warmup", 0 <= self.warmup <= MAX_STEPS, f"between 0 and {MAX_STEPS}"),
             ("decay", 0 <= self.decay <= 1, "between 0 and 1"),
             ("decay_power", self.decay_power > 0, "positive"),
+            ("decay", self.decays or not self.decay, "0 unless the schedule is linear"),
             ("weight_decay", self.weight_decay >= 0, "zero or more"),
             ("b2", 0 <= self.b2 < 1, "at least 0 and below 1"),
             ("clip", self.clip > 0, "positive"),
@@ -74,7 +77,9 @@ class Recipe:
 
 @struct.dataclass
 class Cosine(Recipe):
-    """After the warm-up, the rate follows half a cosine down to a tenth. `decay` is not used."""
+    """After the warm-up, the rate follows half a cosine down to a tenth."""
+
+    decays = False
 
     def rate(self, step: Array | int) -> Array:
         rising = (step + 1) / jnp.maximum(self.warmup, 1)
@@ -84,7 +89,9 @@ class Cosine(Recipe):
 
 @struct.dataclass
 class OneCycle(Recipe):
-    """PyTorch's OneCycleLR, which peaks at the end of the warm-up. `decay` is not used."""
+    """PyTorch's OneCycleLR, which peaks at the end of the warm-up."""
+
+    decays = False
 
     def rate(self, step: Array | int) -> Array:
         return self.lr * self._cycle(step, 1 / 25, 1, 1 / 25e4)

@@ -25,10 +25,10 @@ from statelab.launch.plan import Job, Plan, make_plan
 from statelab.launch.reporting import write_report
 from statelab.launch.request import Request
 from statelab.launch.sizing import require_room
-from statelab.launch.store import Manifest, Workdir
+from statelab.launch.store import SUMMARY, Manifest, Workdir
 from statelab.launch.study import Study
 from statelab.launch.terminal import note
-from statelab.launch.train import SUMMARY, train
+from statelab.launch.train import train
 
 
 def run(
@@ -37,7 +37,7 @@ def run(
     *,
     preset: str = "cpu",
     workdir: epath.PathLike | None = None,
-    seeds: Iterable[int] | str | None = None,
+    seeds: Iterable[int] | int | str | None = None,
     arms: Iterable[str] | str | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
     config: str | Path | None = None,
@@ -49,8 +49,9 @@ def run(
     report.verdicts, report.rows, report.path
     """
 
-    def listed(items: Iterable[Any] | str | None) -> str | None:
-        return items if items is None or isinstance(items, str) else ",".join(map(str, items))
+    def listed(items: Any) -> str | None:
+        several = isinstance(items, Iterable) and not isinstance(items, str)
+        return ",".join(map(str, items)) if several else None if items is None else str(items)
 
     request = Request(
         study=study.name if isinstance(study, Study) else str(study),

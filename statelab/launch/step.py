@@ -5,15 +5,16 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from statelab.launch.errors import InputError
 from statelab.launch.keys import derive_key
 from statelab.launch.recipe import Recipe
 from statelab.tasks.base import Task
@@ -37,6 +38,13 @@ class State(NamedTuple):
 
 def steps_per_point(steps: Any) -> Any:
     return (steps + HISTORY - 1) // HISTORY
+
+
+def loss_curve(sums: Any, counts: Any, step: int, steps: int) -> list[tuple[int, float]]:
+    """(step, mean loss) for each stretch begun by `step`; NaN where every step was skipped."""
+    width = steps_per_point(steps)
+    means = np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
+    return [(min(at + width, step), float(means[at // width])) for at in range(0, step, width)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +101,8 @@ class Program:
 
     def _loss(self, variables: Any, task: Task, batch: Any) -> Array:
         loss = task.loss(task.predict(functools.partial(self.model.apply, variables), batch), batch)
-        chex.assert_rank(loss, 0, custom_message="a task's loss must be a scalar")
+        if jnp.ndim(loss):
+            raise InputError(f"a task's loss must be a scalar, not of shape {jnp.shape(loss)}")
         return loss
 
     def _gradient(self, variables: Any, task: Task, batch: Any) -> tuple[Array, Any]:

@@ -16,6 +16,7 @@ from statelab.launch.files import is_remote, read_json, write_json
 
 FORMAT = 1
 PACKAGES = ("statelab", "jax", "flax", "optax", "orbax-checkpoint")
+SUMMARY = "training.json"  # in a seed's folder, once it is trained
 OUTPUTS = ("cells", "results.csv", "verdict.json", "report.html", "figures")
 
 

@@ -4,10 +4,12 @@ import abc
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
+import jax
+import numpy as np
 from etils import epath
 from jax import Array
 from ml_collections import ConfigDict
@@ -17,8 +19,10 @@ from statelab.launch import checkpoints
 from statelab.launch.analysis import seals
 from statelab.launch.analysis.claims import Claim
 from statelab.launch.errors import InputError
+from statelab.launch.files import read_json
 from statelab.launch.keys import derive_key
 from statelab.launch.recipe import Recipe
+from statelab.launch.store import SUMMARY
 from statelab.tasks.base import Task
 
 if TYPE_CHECKING:
@@ -26,6 +30,10 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 """One measurement: its `metric`, a numeric `value`, and any conditions, such as `h`."""
+
+
+def rows_of(metrics: Mapping[str, Any], **conditions: Any) -> Iterator[Row]:
+    return ({"metric": name, "value": value, **conditions} for name, value in metrics.items())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +81,13 @@ class Trained:
 
     def key(self, purpose: str, step: int = 0) -> Array:
         return derive_key(self.seed, purpose, step)
+
+    def generator(self, purpose: str) -> np.random.Generator:
+        return np.random.default_rng(jax.random.key_data(self.key(purpose)).tolist())
+
+    def losses(self) -> list[tuple[int, float]]:
+        """The training curve, as (step, loss)."""
+        return read_json(self.folder / SUMMARY)["loss"]
 
     @functools.cached_property
     def fingerprint(self) -> str:

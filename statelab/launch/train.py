@@ -15,13 +15,12 @@ from statelab.launch import checkpoints, devices
 from statelab.launch.compiled import CompiledCell
 from statelab.launch.errors import Preempted
 from statelab.launch.files import write_json
-from statelab.launch.monitor import loss_curve
 from statelab.launch.signals import on_stop_signal
-from statelab.launch.step import State, state_shapes
+from statelab.launch.step import State, loss_curve, state_shapes
+from statelab.launch.store import SUMMARY
 
 CALL_SECONDS = 1.0  # the aim for one compiled call, and so the delay in answering a signal
 SAVE_SECONDS = 60.0
-SUMMARY = "training.json"
 
 
 def train(cell: CompiledCell, folders: Mapping[int, epath.Path]) -> None:
@@ -56,9 +55,10 @@ def _train_group(
             stopped, overdue, seconds = np.max(devices.from_each_process(now), axis=0)
             count = max(1, min(8 * count, int(CALL_SECONDS * (stop - step) / seconds)))
             step = stop
-            show(step, devices.to_host(states._replace(variables=None, optimizer=None)))
+            saving = stopped or overdue > 0 or step == cell.steps
+            show(step, devices.to_host(states._replace(variables=None, optimizer=None)), saving)
             _snapshot(cell, states, folders, step, saved)
-            if stopped or overdue > 0 or step == cell.steps:
+            if saving:
                 began = time.monotonic()
                 _save(devices.to_host(states), folders, saved)
                 # Slow saves come less often, so that they take under 2% of the time.

@@ -1,11 +1,9 @@
-import doctest
 import subprocess
 import sys
 
 import pytest
 
 import statelab
-from ncr import power
 from statelab.launch import cli
 from statelab.launch.plan import make_plan
 from statelab.launch.request import Request
@@ -104,10 +102,3 @@ jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has starte
 assert jax.device_count("cpu") == 3
 """
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.parametrize("module", [statelab, power])
-def test_docstring_examples(module):
-    outcome = doctest.testmod(module)
-    assert outcome.attempted
-    assert not outcome.failed

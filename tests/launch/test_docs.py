@@ -1,3 +1,5 @@
+import doctest
+import importlib
 import re
 from pathlib import Path
 
@@ -8,6 +10,20 @@ import statelab
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
 DOCS = Path(__file__).parents[2] / "docs"
+
+
+WITH_EXAMPLES = [
+    ".".join(file.relative_to(DOCS.parent).with_suffix("").parts).removesuffix(".__init__")
+    for package in ("ncr", "ssm_hybrid", "statelab")
+    for file in sorted((DOCS.parent / package).rglob("*.py"))
+    if ">>> " in file.read_text()
+]
+
+
+@pytest.mark.parametrize("module", WITH_EXAMPLES)
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(importlib.import_module(module))
+    assert attempted and not failed
 
 
 def test_the_documented_study_runs_and_passes(tmp_path):

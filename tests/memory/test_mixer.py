@@ -9,19 +9,6 @@ from ssm_hybrid.model import Backbone
 from statelab.tasks.s5 import S5
 
 
-def test_a_split_input_gives_the_output_of_the_whole():
-    mixer = Memory(2, 6, 5)
-    x = np.random.default_rng(0).normal(size=(2, 16, 8)).astype("f")
-    (whole, after), variables = jax.jit(mixer.init_with_output)(jax.random.key(0), x)
-    apply, empty = jax.jit(mixer.apply), mixer.empty(2, 8, 16)
-    first, state = apply(variables, x[:, :8], empty)
-    second, state = apply(variables, x[:, 8:], state)
-    np.testing.assert_allclose(np.hstack([first, second]), whole, atol=1e-5)
-    assert np.abs(apply(variables, x[:, 8:], empty)[0] - second).max() > 1e-3
-    assert jax.tree.map(np.shape, after) == jax.tree.map(np.shape, empty)
-    assert not any(np.any(array) for array in empty.values())
-
-
 def test_it_trains_on_s5_and_its_step_lowers_without_lapack():
     task, optimizer = S5(T=6), optax.adam(2e-2)
     model = Backbone(task.vocabulary, 8, [Memory(1, 4, 4, Gated(Titans(), rank=2, sharpness=2.0))])

@@ -6,7 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ssm_hybrid.mixers import LSTM, Attention, Delta, Diagonal, FastVector, FastWeight, Mixer
+from ssm_hybrid.mixers import (
+    LSTM,
+    Attention,
+    Delta,
+    Diagonal,
+    FastVector,
+    FastWeight,
+    Memory,
+    Mixer,
+)
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import Stream, state_bytes
 
@@ -38,6 +47,7 @@ MIXERS = {
     "sinks and window": Attention(2, window=4, sinks=3),
     "fast weight": FastWeight(8, anchor=0.5),
     "fast vector": FastVector(8),
+    "memory": Memory(2, 6, 5),
     "user's own": RunningSum(),
 }
 TOKENS = np.random.default_rng(0).integers(0, 20, (2, 23))

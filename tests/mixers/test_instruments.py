@@ -17,7 +17,8 @@ from ssm_hybrid.probes import linear_probe
 PERMUTATIONS = np.array(list(itertools.permutations(range(5))))
 
 
-def test_alignment_matches_its_definitions():
+def test_alignment_matches_its_definitions(monkeypatch):
+    monkeypatch.setattr("ssm_hybrid.alignment.BLOCK", 16)
     random = np.random.default_rng(0)
     x = random.normal(size=(60, 6))
     y = np.hstack([x[:, :3], random.normal(size=(60, 4))])
@@ -31,7 +32,8 @@ def test_alignment_matches_its_definitions():
 
     turned = 3 * x @ ortho_group.rvs(6, random_state=1)
     assert (mutual_knn(x, turned), linear_cka(x, turned)) == pytest.approx((1, 1))
-    assert np.isnan([mutual_knn(x * np.nan, y), linear_cka(0 * x, y)]).all()
+    assert np.isnan([mutual_knn(x * np.nan, y), linear_cka(0 * x + 0.1, y)]).all()
+    assert np.isnan(mutual_knn(0 * x, 0 * y))
 
 
 def test_a_probe_finds_what_is_linear_and_is_scored_on_other_rows():

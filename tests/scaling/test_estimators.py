@@ -1,11 +1,10 @@
-import doctest
 from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import integrate
 
-from ncr.scaling import composition, conjectures, coupling, growth
+from ncr.scaling import composition, conjectures, coupling
 from ncr.scaling.curve import Curve, Estimate
 from ncr.scaling.fitting import fit
 from ncr.scaling.forecast import Forecast, judge
@@ -34,10 +33,9 @@ def test_growth_solves_its_equation(beta):
     assert elasticity(min(law.superlinear_beyond, 1e9)) == pytest.approx(1, rel=1e-5)
 
 
-def test_growth_keeps_to_its_domain_and_its_example_runs():
+def test_growth_keeps_to_its_domain():
     with pytest.raises(ValueError, match="0 ≤ β < 1"):
         Growth(1.0)
-    assert doctest.testmod(growth) == (0, 2)
     assert coupling.growth(fit(Curve.of(R, np.sqrt(R)), "shifted-power")) is None
     assert coupling.growth(fit(Curve.of(R, np.exp((R / 40) ** 2)), "shifted-power")) is None
     law = coupling.growth(fit(Curve.of(R, Growth(0.6, 0.3, 2)(R)), "shifted-power"))

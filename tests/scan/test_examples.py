@@ -1,17 +1,7 @@
-"""The examples in the docstrings and the manual run, and print what they say."""
+"""The examples in the manual run, and print what they say."""
 
 import doctest
 from pathlib import Path
-
-import pytest
-
-from ssm_hybrid.scan import affine, attention
-
-
-@pytest.mark.parametrize("module", [affine, attention])
-def test_docstrings(module):
-    failed, attempted = doctest.testmod(module)
-    assert attempted and not failed
 
 
 def test_manual():

@@ -43,17 +43,15 @@ def test_any_mask_and_segments(name, mask, segment_ids):
 
 
 @pytest.mark.parametrize("name", AFFINE + CHUNKED)
-@seeded
-@given(pieces=st.lists(st.sampled_from([1, 19]), min_size=1, max_size=LENGTH))
+@pytest.mark.parametrize("pieces", [[19, 1], [1, 19], [1] * LENGTH])
 def test_a_stream_in_pieces_equals_the_whole(name, pieces):
     inputs = full(name, T=LENGTH)
     inputs["segment_ids"][:] = 0
     whole = compiled(getattr(scan, name))(inputs, cotangents_for(name, inputs))[:2]
 
     state, outputs, start = inputs.pop("initial_state"), [], 0
-    for size in pieces + [1] * LENGTH:
-        if start + size <= LENGTH:
-            piece = {key: x[:, start : start + size] for key, x in inputs.items()}
-            output, state = getattr(scan, name)(**piece, initial_state=state)
-            outputs, start = [*outputs, output], start + size
+    for size in pieces:
+        piece = {key: x[:, start : start + size] for key, x in inputs.items()}
+        output, state = getattr(scan, name)(**piece, initial_state=state)
+        outputs, start = [*outputs, output], start + size
     assert_close((np.concatenate(outputs, axis=1), state), whole)

@@ -135,6 +135,23 @@ def test_variants_are_measured(name, arm, overrides, metrics, smoke):
     assert metrics <= set(smoke(name, overrides, arms=arm).rows["metric"])
 
 
+def test_a_key_that_changes_the_loss_is_not_picked_on_it(smoke):
+    sweep = {"train.smoothing": [0.0, 0.1], "train.lr": [1e-3, 1e-2]}
+    picks = smoke("s5", arms="diagonal", sweep=sweep, seeds=0).selection
+    assert len(picks) == 2 and all("best of 2" in pick for pick in picks)
+    assert "train.smoothing=0.1: train.lr=" in picks[1]
+
+
+def test_a_longer_published_budget_keeps_its_share_of_warm_up():
+    plan = make_plan(Request("floor", "paper", overrides=("train.steps=24000",)))
+    assert plan.settings["train.warmup"] == 720
+
+
+def test_a_list_of_words_needs_no_quotes():
+    plan = make_plan(Request("recall", overrides=("eval.fillers=buffer,text",)))
+    assert plan.settings["eval.fillers"] == ["buffer", "text"]
+
+
 def test_text_resumes_exactly_refuses_edits_and_reports_without_its_files(smoke, tmp_path):
     file, workdir = tmp_path / "notes.txt", tmp_path / "run"
     file.write_text("".join(f"{n} squared is {n * n}.\n" for n in range(500)))
@@ -170,6 +187,7 @@ def test_the_construction_is_exact_and_only_its_index_grows(tmp_path):
         ("s5", "model.width=50", "divisible by 8"),
         ("s5", "eval.lengths=(0,40)", "eval.lengths"),
         ("s5", "train.schedule=onecycle", "one_cycle"),
+        ("s5", "train.schedule=cosine", "train.decay must be 0"),
         ("floor", "task.loads=(4,200)", "from 1 to 169"),
         ("floor", "task.collisions=200", "collisions"),
         ("floor", "task.overlap=hi", "high"),
@@ -180,7 +198,7 @@ def test_the_construction_is_exact_and_only_its_index_grows(tmp_path):
         ("recall", "eval.lengths=(100,)", "cannot hold"),
         ("recall", "eval.fillers=('noise',)", "buffer, clauses, text"),
         ("recall", "eval.text=absent.txt", "absent.txt"),
-        ("construction", "task.lengths=(10000000000000,)", "lower task.lengths"),
+        ("construction", "task.lengths=(2000000000,)", "lower task.lengths"),
     ],
 )
 def test_bad_settings_are_refused_before_any_training(name, override, words):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
+from scipy import special
 
 from statelab.launch.errors import InputError
 
@@ -108,3 +109,16 @@ def by_seed(
 def median(values: pd.Series, dead: float) -> float:
     """The median over all seeds, where a seed with no finite value counts as `dead`."""
     return float(values.fillna(dead).median())
+
+
+def interval(values: pd.Series) -> tuple[float, float, float]:
+    """The mean over seeds, and the ends of its 95% t-interval."""
+    if len(values) < 2:
+        raise Incomplete("an interval needs at least two seeds")
+    mean = values.mean(skipna=False)
+    half = special.stdtrit(len(values) - 1, 0.975) * values.sem(skipna=False)
+    return mean, mean - half, mean + half
+
+
+def pass_if(holds: object, detail: str) -> Verdict:
+    return Verdict("PASS" if holds else "FAIL", detail)

@@ -12,7 +12,7 @@ from statelab.launch.analysis import seals
 from statelab.launch.analysis.claims import median, select, split
 from statelab.launch.errors import InputError
 from statelab.launch.files import read_json
-from statelab.launch.store import Workdir, describe, each_seed, without_conditions
+from statelab.launch.store import Manifest, Workdir, describe, each_seed, without_conditions
 
 HYPERPARAMETERS = ("train.", "model.")
 
@@ -32,6 +32,7 @@ class Results:
     predictions: pd.DataFrame  # prediction, as it was sealed
     conditions: list[str]  # of the cells, such as K
     varied: list[str]  # config keys that differ between cells, such as train.lr
+    tuned: Sequence[str] = ()  # those of them that validation data may choose
 
     @property
     def finished(self) -> pd.DataFrame:
@@ -40,7 +41,7 @@ class Results:
     def where(self, chosen: pd.DataFrame) -> "Results":
         """The part that matches some row of `chosen`."""
         rows, losses, sealed = (t.merge(chosen) for t in (self.rows, self.losses, self.predictions))
-        return Results(rows, losses, sealed, self.conditions, self.varied)
+        return dataclasses.replace(self, rows=rows, losses=losses, predictions=sealed)
 
 
 def read_results(workdirs: Sequence[Workdir]) -> Results:
@@ -86,7 +87,26 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
         _table(predictions, [*keys, "prediction"]),
         list(conditions),
         list(varied),
+        _hyperparameters(manifests, list(varied)),
     )
+
+
+def _hyperparameters(manifests: Sequence[Manifest], varied: Sequence[str]) -> list[str]:
+    """Not a key that changes the task, as a loss weight does: its losses cannot be compared."""
+    keys = [key for key in varied if key.startswith(HYPERPARAMETERS)]
+    cells = pd.DataFrame(
+        {key: repr((m.config | entry.point).get(key)) for key in varied}
+        | {"arm": describe(entry.arm, entry.conditions)}
+        | {"task": repr([item for item in entry.definition.items() if item[0].startswith("task")])}
+        for m in manifests
+        for entry in m.cells
+    )
+    rivals = ["arm", *(key for key in varied if key not in keys)]
+
+    def varies(key: str, within: list[str]) -> bool:
+        return cells.groupby(within)[key].nunique().max() > 1
+
+    return [key for key in keys if varies(key, [*rivals, "task"]) or not varies(key, rivals)]
 
 
 def _table(records: list[dict], first: list[str]) -> pd.DataFrame:
@@ -102,8 +122,7 @@ def pick_best(results: Results) -> tuple[Results, list[str]]:
 
     If some arm is not trained, there is nothing to pick on, and they are judged apart.
     """
-    tuned = [key for key in results.varied if key.startswith(HYPERPARAMETERS)]
-    finished = results.finished
+    tuned, finished = list(results.tuned), results.finished
     if not tuned or set(finished["arm"]) - set(select(finished, metric="validation_loss")["arm"]):
         return results, []
     fixed = ["arm", *results.conditions, *(key for key in results.varied if key not in tuned)]

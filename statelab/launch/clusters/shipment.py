@@ -23,7 +23,7 @@ PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _ROOT = Path(__file__).parents[3]  # a checkout or site-packages
 _PACKAGES = ("ncr", "ssm_hybrid", "statelab")
 # Only what the packages are made of, so that a key or a result left among them stays behind.
-_SUFFIXES = {".py", ".typed", ".sh", ".jinja", ".css", ".js"}
+_SUFFIXES = {".py", ".typed", ".sh", ".jinja"}
 _CLOUD_HOST = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
 
 

@@ -1,6 +1,6 @@
 """Study `construction`: the hybrid paper's hand-built model on a very long stream, untrained."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from statelab.launch.analysis.plots import canvas, log_axis
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.studies.sequence import HYBRID_PAPER, require_counts
 from statelab.launch.studies.sequence.judging import curve, verdict
-from statelab.launch.study import Cell, Row, Study, Trained
+from statelab.launch.study import Cell, Row, Study, Trained, rows_of
 from statelab.tasks.endless import Endless, Records
 from statelab.tasks.permutations import ORDER, PERMUTATIONS, running_products
 
@@ -57,9 +57,12 @@ class ConstructionStudy(Study):
     def cells(self, config: ConfigDict) -> list[Cell]:
         require_counts(config, ["task.lengths"])
         Endless(config.task.planted)
+        return [Cell("hybrid")]
+
+    def with_data(self, cells: Sequence[Cell], config: ConfigDict) -> Sequence[Cell]:
         if (needed := BYTES_A_TOKEN * max(config.task.lengths)) > psutil.virtual_memory().total / 2:
             raise ValueError(f"the index would need {needed / 2**30:.0f} GiB; lower task.lengths")
-        return [Cell("hybrid")]
+        return cells
 
     def measure(self, trained: Trained) -> Iterator[Row]:
         """A length counts the tokens between the planted bindings and the queries."""
@@ -83,7 +86,7 @@ class ConstructionStudy(Study):
                 "state_bytes": state.nbytes,
                 "index_bytes": sum(rows.nbytes for rows in index),
             }
-            yield from ({"metric": k, "value": v, "length": length} for k, v in measured.items())
+            yield from rows_of(measured, length=length)
 
     def figures(self, results: Results) -> Iterator[Figure]:
         drawing, (axes,) = canvas()

@@ -14,22 +14,20 @@ from ml_collections import ConfigDict
 
 from ssm_hybrid.memory import Delta, Gated, MatrixMemory, Rule
 from ssm_hybrid.memory.rules import State
-from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, select
+from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, interval, select
 from statelab.launch.analysis.plots import canvas, log_axis
 from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.config import require_ranges
 from statelab.launch.studies.gating import (
     OURS,
-    interval,
     paired,
     plot_band,
-    require,
-    rows_of,
     tuning_keys,
     unit_vectors,
     with_interval,
 )
 from statelab.launch.studies.gating.controls import SizeGated
-from statelab.launch.study import Cell, Row, Study, Trained
+from statelab.launch.study import Cell, Row, Study, Trained, rows_of
 
 PATHS = ("turn", "swap")
 FOLLOWS_ABOVE = 0.5  # the share of its range that the state must cover, or it is merely frozen
@@ -183,7 +181,7 @@ class HysteresisStudy(Study):
             "tune.thresholds": (1e-6, 100.0),
             "tune.seeds": (1, 100),
         }
-        require(config, limits)
+        require_ranges(config, limits)
         if config.eval.fastest_leg % task.looks:
             raise ValueError(f"eval.fastest_leg must be a multiple of task.looks, {task.looks}")
         return [Cell(arm, seeds=range(10)) for arm in ARMS]

@@ -17,16 +17,15 @@ from ssm_hybrid.memory import Delta, MLPMemory, grassmann_distance, spectral_gap
 from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, select
 from statelab.launch.analysis.plots import canvas, log_axis
 from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.config import require_ranges
 from statelab.launch.studies.gating import (
     OURS,
     plot_band,
-    require,
-    rows_of,
     tuning_keys,
     unit_vectors,
     with_interval,
 )
-from statelab.launch.study import Cell, Row, Study, Trained
+from statelab.launch.study import Cell, Row, Study, Trained, rows_of
 
 # The linear memory's Jacobian is the same everywhere, so it shows the instrument's floor.
 ACTIVATIONS = {"mlp": jax.nn.gelu, "linear": jax.nn.identity}
@@ -186,7 +185,7 @@ class MLPStudy(Study):
             "eval.probes": (1, 4096),
             "eval.draws": (2, 100),
         }
-        require(config, limits)
+        require_ranges(config, limits)
         return [Cell(arm, seeds=range(10)) for arm in ACTIVATIONS]
 
     def measure(self, trained: Trained) -> Iterator[Row]:

@@ -11,14 +11,14 @@ from ssm_hybrid.memory import grassmann_distance, top_subspace, wedin_bound
 from statelab.launch.analysis.claims import Claim, Verdict, by_seed, select
 from statelab.launch.analysis.plots import canvas, log_axis
 from statelab.launch.analysis.results import Figure, Results
-from statelab.launch.studies.gating import NOTE, generator, require, rows_of
-from statelab.launch.study import Cell, Row, Study, Trained
+from statelab.launch.config import require_ranges
+from statelab.launch.studies.gating import IMMUNE_BELOW, NOTE
+from statelab.launch.study import Cell, Row, Study, Trained, rows_of
 
 ARM = "ensemble"
 # The last kept singular value, and the first dropped.
 SPECTRA = {"wide": (6, 1), "medium": (4, 3), "near-degenerate": (4, 3.999)}
 BUCKETS = {"<0.01": 0, "0.01-0.1": 0.01, "0.1-1": 0.1, "1-10": 1, ">10": 10}  # of ‖E‖/gap
-IMMUNE_BELOW = 0.1
 PUBLISHED = {"pearson": -0.083, "spearman": -0.347}
 
 
@@ -156,12 +156,12 @@ class SeparationStudy(Study):
     def cells(self, config: ConfigDict) -> list[Cell]:
         # The spectra need two kept directions, and one dropped.
         limits = {"task.d": (3, 2048), "task.rank": (2, config.task.d - 1)}
-        require(config, limits | {"task.matrices": (1, 10_000)})
+        require_ranges(config, limits | {"task.matrices": (1, 10_000)})
         return [Cell(ARM, seeds=[0])]
 
     def measure(self, trained: Trained) -> Iterator[Row]:
         task = trained.config.task
-        rng = generator(trained.key("ensemble"))
+        rng = trained.generator("ensemble")
         table = pd.DataFrame(ensemble(rng, task.d, task.rank, task.matrices))
         yield from summarise(table)
         yield from table.assign(metric="turn").to_dict("records")

@@ -13,10 +13,8 @@ from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, me
 from statelab.launch.analysis.plots import canvas, log_axis
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.config import flatten, unflatten
-from statelab.launch.files import read_json
 from statelab.launch.studies.ncr import NCRStudy
 from statelab.launch.study import Cell, Row, Trained
-from statelab.launch.train import SUMMARY
 
 # Each change, and the settings that make it.
 CHANGES = {
@@ -88,8 +86,7 @@ class AblationStudy(NCRStudy):
 
     def measure(self, trained: Trained) -> Iterator[Row]:
         yield from super().measure(trained)
-        curve = read_json(trained.folder / SUMMARY)["loss"]
-        below = (step for step, loss in curve if loss < PLATEAU_LOSS)
+        below = (step for step, loss in trained.losses() if loss < PLATEAU_LOSS)
         yield {"metric": "plateau_steps", "value": next(below, math.inf)}
 
     def figures(self, results: Results) -> Iterator[Figure]:

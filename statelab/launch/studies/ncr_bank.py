@@ -123,7 +123,10 @@ class BankStudy(Study):
 
     def access(self, cell: Cell) -> Access:
         bank = cast(Bank, cell.model)
-        return Access("Bank", [Layer({"operator": Size(bank.relations * bank.arm.d**2, 4)})])
+        operator = dataclasses.replace(cell, model=bank.arm)
+        (layer,) = cast(Access, super().access(operator)).layers
+        size, width = layer.state["operator"]
+        return Access("Bank", [Layer({"operator": Size(bank.relations * size, width)})])
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -16,7 +16,7 @@ from statelab.launch.analysis.plots import canvas
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.studies import sequence
 from statelab.launch.studies.sequence.measuring import mean_scores, on_fixed_examples
-from statelab.launch.study import Cell, Row, Trained
+from statelab.launch.study import Cell, Row, Trained, rows_of
 from statelab.tasks.text import Source, Text
 
 PERIOD = 4  # the hybrid's last layer of each four is attention
@@ -100,7 +100,7 @@ class TextStudy(sequence.SequenceStudy):
         growth = sum(state_bytes(two).values()) - sum(state_bytes(one).values())
         measured = mean_scores(on_fixed_examples(trained), held_out, trained.config.eval.windows)
         measured["cache_bytes_per_token"] = growth
-        yield from ({"metric": name, "value": value} for name, value in measured.items())
+        yield from rows_of(measured)
 
     def figures(self, results: Results) -> Iterator[Figure]:
         drawing, (axes,) = canvas()

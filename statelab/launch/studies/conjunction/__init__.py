@@ -25,7 +25,7 @@ DISSECTED = "hybrid"
 RECALL_FIRST = {
     "model.width": 64,
     "model.head_size": 32,
-    "model.beta_gain": 8.0,
+    "model.beta_gain": 4.0,
     "train.optimizer": "soap",
     "train.steps": 7000,
     "train.weight_decay": 0.04,

@@ -12,7 +12,7 @@ from ssm_hybrid.mixers import Attention
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.probes import linear_probe
 from statelab.launch.studies.sequence.measuring import mean_scores, observe
-from statelab.launch.study import Row, Trained
+from statelab.launch.study import Row, Trained, rows_of
 from statelab.tasks.base import Model
 from statelab.tasks.conjunction import FIRST_ADDRESS, FIRST_VALUE, Conjunction, Errand
 from statelab.tasks.permutations import ORDER
@@ -23,7 +23,7 @@ def grid(trained: Trained) -> Iterator[Row]:
     asked = trained.config.eval
     for T, N in itertools.product(sorted(set(asked.lengths)), sorted(set(asked.loads))):
         scores = mean_scores(trained, _at(trained, T, N), asked.sequences)
-        yield from ({"metric": name, "value": v, "T": T, "N": N} for name, v in scores.items())
+        yield from rows_of(scores, T=T, N=N)
 
 
 def far(trained: Trained) -> Iterator[Row]:

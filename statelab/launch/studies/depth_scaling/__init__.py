@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
-import numpy as np
 from ml_collections import ConfigDict
 
 from ncr.scaling.families import FAMILIES
 from ncr.scaling.forecast import TOLERANCE
 from ssm_hybrid.access import Access
 from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.config import MAX_COUNT, require_ranges
 from statelab.launch.studies import ncr
 from statelab.launch.studies.depth_scaling import blind, calibration, checks, claims, figures, own
 from statelab.launch.studies.ncr.depths import check_depths
@@ -58,11 +57,11 @@ class DepthScalingStudy(Study):
 
     def predict(self, trained: Trained) -> Any:
         if (arm := trained.cell.arm) in blind.SYSTEMS:
-            return blind.predict(arm, trained.config.blind, _generator(trained, "predict"))
+            return blind.predict(arm, trained.config.blind, trained.generator("predict"))
         return own.predict(trained) if trained.cell.model else None
 
     def measure(self, trained: Trained) -> Iterable[Row]:
-        arm, config, rng = trained.cell.arm, trained.config, _generator(trained, "measure")
+        arm, config, rng = trained.cell.arm, trained.config, trained.generator("measure")
         if trained.cell.model:
             return own.measure(trained)
         if arm in blind.SYSTEMS:
@@ -78,10 +77,6 @@ class DepthScalingStudy(Study):
         return ncr.STUDY.access(cell)
 
 
-def _generator(trained: Trained, purpose: str) -> np.random.Generator:
-    return np.random.default_rng(jax.random.key_data(trained.key(purpose)).tolist())
-
-
 def _check(config: ConfigDict) -> None:
     forecast = config.forecast
     for window in ("early", *own.WINDOWS):
@@ -92,15 +87,9 @@ def _check(config: ConfigDict) -> None:
         raise ValueError("forecast.near and forecast.far must lie beyond forecast.early")
     if forecast.tolerance <= 0:
         raise ValueError(f"forecast.tolerance must be above 0, not {forecast.tolerance}")
-    for key, least in {
-        "eval.episodes": own.BLOCKS,
-        "blind.networks": 2,
-        "blind.nodes": 100,
-        "blind.trials": 2,
-        "calibration.curves": len(FAMILIES),
-    }.items():
-        if config[key] < least:
-            raise ValueError(f"{key} must be at least {least}, not {config[key]}")
+    fewest = {"eval.episodes": own.BLOCKS, "calibration.curves": len(FAMILIES)}
+    fewest |= {"blind.networks": 2, "blind.nodes": 100, "blind.trials": 2}
+    require_ranges(config, {key: (count, MAX_COUNT) for key, count in fewest.items()})
 
 
 STUDY = DepthScalingStudy()

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from ncr.scaling.coupling import derivative
 from ncr.scaling.curve import Curve, slope
 from statelab.launch.studies.depth_scaling import systems
+from statelab.launch.study import rows_of
 
 CLIP = (0.1, 0.95)  # the paper's script confines its derivative estimates to this range
 Trials = list[tuple[float, float]]  # β and α of each
@@ -61,7 +62,7 @@ def measure(
     spread = np.hypot(sealed["predicted_alpha_sd"], alphas.std())
     z = abs(sealed["predicted_alpha"] - alphas.mean()) / spread
     found = sealed | {"alpha": alphas.mean(), "alpha_sd": alphas.std(), "z": z}
-    return ({"metric": name, "value": value} for name, value in found.items())
+    return rows_of(found)
 
 
 def _against_time(values: np.ndarray, used: np.ndarray) -> Curve:

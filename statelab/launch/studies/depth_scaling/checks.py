@@ -13,6 +13,7 @@ from ncr.scaling.forecast import Forecast
 from ncr.scaling.growth import Growth
 from ncr.scaling.suppression import suppression
 from statelab.launch.studies.depth_scaling import systems
+from statelab.launch.study import rows_of
 
 Rows = Iterator[dict[str, Any]]
 DEPTHS = 1 + np.linspace(0.1, 200, 2000)  # the published grid counts added passes
@@ -25,17 +26,13 @@ GEMINI = {
 GEMINI_TRIALS = 54
 
 
-def rows(values: dict[str, Any], **conditions: Any) -> Rows:
-    return ({"metric": name, "value": value, **conditions} for name, value in values.items())
-
-
 def exact(_: np.random.Generator) -> Rows:
     """β from the differences of 30 exact solutions, and the α that it implies."""
     laws = [Growth(beta) for beta in np.linspace(0.05, 0.92, 30)]
     true = np.array([law.alpha for law in laws])
     found = 1 / (1 - np.array([coupling.derivative(Curve.of(DEPTHS, law(DEPTHS))) for law in laws]))
     line, error = stats.linregress(true, found), np.mean(abs(found / true - 1))
-    yield from rows({"r_squared": line.rvalue**2, "slope": line.slope, "relative_error": error})
+    yield from rows_of({"r_squared": line.rvalue**2, "slope": line.slope, "relative_error": error})
 
 
 def noisy(rng: np.random.Generator) -> Rows:
@@ -43,7 +40,7 @@ def noisy(rng: np.random.Generator) -> Rows:
         values = Growth(beta)(DEPTHS) * (1 + 0.03 * rng.standard_normal(len(DEPTHS)))
         for name, estimator in coupling.ESTIMATORS.items():
             found = estimator(Curve.of(DEPTHS, values))
-            yield from rows({"beta": found}, estimator=name, true_beta=beta)
+            yield from rows_of({"beta": found}, estimator=name, true_beta=beta)
 
 
 def gemini(_: np.random.Generator) -> Rows:
@@ -52,7 +49,7 @@ def gemini(_: np.random.Generator) -> Rows:
         found = suppression(Curve.of(np.repeat(tokens, GEMINI_TRIALS), trials.ravel()))._asdict()
         found["low"], found["high"] = found.pop("endpoint_interval")
         found["left_out"] = len(found["left_out"])
-        yield from rows(found, case=case)
+        yield from rows_of(found, case=case)
 
 
 def laws(rng: np.random.Generator) -> Rows:
@@ -68,7 +65,7 @@ def laws(rng: np.random.Generator) -> Rows:
             for depth in range(1, 100):
                 values.append(update(values[-1], depth, gain))
             named = composition.obeyed(composition.defects(Curve.of(range(1, 101), values)))
-            yield from rows({"named": named == [law]}, case=f"{law} {index}")
+            yield from rows_of({"named": named == [law]}, case=f"{law} {index}")
 
 
 def consequences(_: np.random.Generator) -> Rows:
@@ -91,9 +88,9 @@ def consequences(_: np.random.Generator) -> Rows:
             "solution_error": max(abs(solved.y[0] / law(1 + solved.t) - 1)),
             "crossover_error": abs((1 + solved.t_events[0][0]) / law.crossover() - 1),
         }
-        yield from rows(errors, true_beta=beta)
+        yield from rows_of(errors, true_beta=beta)
     weak, unit = Growth(0.5, rate=2, base=0.25), Growth(0.5, rate=2)
-    yield from rows({"synergy": weak(2) / (weak(1) + unit(2))})
+    yield from rows_of({"synergy": weak(2) / (weak(1) + unit(2))})
 
 
 def transitions(rng: np.random.Generator) -> Rows:
@@ -110,7 +107,7 @@ def transitions(rng: np.random.Generator) -> Rows:
             Curve.of(1 + np.arange(len(values)), values), coupling.derivative, count=15
         )
         for index, window in enumerate(windows):
-            yield from rows({"local_beta": window.beta}, case=case, window=index)
+            yield from rows_of({"local_beta": window.beta}, case=case, window=index)
 
 
 def controls(rng: np.random.Generator) -> Rows:
@@ -128,13 +125,13 @@ def controls(rng: np.random.Generator) -> Rows:
         early = fit(curve.where(curve.depths <= 100), "shifted-power")
         score = Forecast.of(early).score(curve.where(curve.depths > 100))
         inside = coupling.growth(early) is not None and coupling.interval(early).low > 0
-        yield from rows({"claimed": inside and score.label == "supported"}, case=case)
+        yield from rows_of({"claimed": inside and score.label == "supported"}, case=case)
 
     roots = [2.0]
     for _ in range(4):  # one more step reaches √2 to rounding
         roots.append((roots[-1] + 2 / roots[-1]) / 2)
     accuracy = Curve.of(range(1, 6), 1 / (np.array(roots) - np.sqrt(2)))
-    yield from rows({"beta": coupling.derivative(accuracy)}, case="newton")
+    yield from rows_of({"beta": coupling.derivative(accuracy)}, case="newton")
 
 
 CHECKS = {

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ncr.scaling.coupling import ESTIMATORS
-from statelab.launch.analysis.claims import Claim, Incomplete, Verdict, by_seed, select
+from statelab.launch.analysis.claims import Claim, Incomplete, Verdict, by_seed, pass_if, select
 from statelab.launch.studies.depth_scaling.own import WINDOWS
 
 SOURCE = "Eastwood, doi:10.17605/OSF.IO/Y7QGD"
@@ -27,14 +27,10 @@ def values(rows: pd.DataFrame, metric: str, **conditions: object) -> pd.Series:
     return select(rows, metric=metric, **conditions)["value"]
 
 
-def passes(holds: object, detail: str) -> Verdict:
-    return Verdict("PASS" if holds else "FAIL", detail)
-
-
 def exact(rows: pd.DataFrame) -> Verdict:
     r2, slope, error = (values(rows, m).mean() for m in ("r_squared", "slope", "relative_error"))
     same = (round(r2, 8), round(slope, 6), round(100 * error, 3)) == (1, 1.000102, 0.002)
-    return passes(same, f"R² {r2:.8f}, slope {slope:.6f}, error {error:.3%}")
+    return pass_if(same, f"R² {r2:.8f}, slope {slope:.6f}, error {error:.3%}")
 
 
 def noisy(rows: pd.DataFrame) -> Verdict:
@@ -46,12 +42,12 @@ def noisy(rows: pd.DataFrame) -> Verdict:
     )
     worst = misses["direct"].abs().max()
     biased = misses["derivative"].min() > 0.1
-    return passes(worst <= 0.02 and biased, f"{detail}; direct is at most {worst:.4f} off")
+    return pass_if(worst <= 0.02 and biased, f"{detail}; direct is at most {worst:.4f} off")
 
 
 def gemini(rows: pd.DataFrame) -> Verdict:
     found = select(rows, case="sequential").groupby("metric")["value"].mean()
-    return passes(
+    return pass_if(
         (round(found.endpoint, 2), round(found.regression, 2)) == (0.59, 0.49),
         f"endpoint {found.endpoint:.4f} [{found.low:.2f}, {found.high:.2f}], "
         f"regression {found.regression:.4f} (SE {found.standard_error:.4f})",
@@ -60,13 +56,13 @@ def gemini(rows: pd.DataFrame) -> Verdict:
 
 def laws(rows: pd.DataFrame) -> Verdict:
     named = values(rows, "named")
-    return passes(named.all(), f"{named.sum():.0f} of {len(named)}")
+    return pass_if(named.all(), f"{named.sum():.0f} of {len(named)}")
 
 
 def consequences(rows: pd.DataFrame) -> Verdict:
     solution, crossover = (values(rows, f"{m}_error").max() for m in ("solution", "crossover"))
     synergy = values(rows, "synergy").mean()
-    return passes(
+    return pass_if(
         max(solution, crossover) < 1e-6 and np.isclose(synergy, 4 / 17),
         f"solution to {solution:.0e}, crossover to {crossover:.0e}; synergy ratio {synergy:.4f}",
     )
@@ -76,7 +72,7 @@ def transitions(rows: pd.DataFrame) -> Verdict:
     betas = rows.dropna(subset="value").groupby(["case", "window"])["value"].median()
     steady, bounded = betas["exact"].std(), betas.drop("exact").groupby("case")
     ends = "; ".join(f"{case} {b.iloc[0]:.2g} → {b.iloc[-1]:.2g}" for case, b in bounded)
-    return passes(
+    return pass_if(
         steady < 1e-6 and (bounded.max() - bounded.min() > 0.1).all(),
         f"exact sd {steady:.0e}; {ends}",
     )
@@ -90,7 +86,7 @@ def controls(rows: pd.DataFrame) -> Verdict:
         claimed["value"][real],
         values(rows, "beta").min(),
     )
-    return passes(
+    return pass_if(
         not false.any() and true.all() and newton > 1,
         f"{false.sum():.0f} of {len(false)} controls and {true.sum():.0f} of {len(true)} growth "
         f"curves claimed; Newton's β is {newton:.3f}",
@@ -100,7 +96,7 @@ def controls(rows: pd.DataFrame) -> Verdict:
 def coverage(rows: pd.DataFrame) -> Verdict:
     covered = select(rows, metric="covered")
     share, each = covered["value"].mean(), covered.groupby("family")["value"].mean()
-    return passes(
+    return pass_if(
         0.9 <= share <= 0.98,
         f"{share:.1%} of {len(covered)} intervals; by family {each.min():.1%} to {each.max():.1%}",
     )
@@ -108,7 +104,7 @@ def coverage(rows: pd.DataFrame) -> Verdict:
 
 def selection(rows: pd.DataFrame) -> Verdict:
     kept, alone = values(rows, "wins_or_ties"), values(rows, "wins_outright")
-    return passes(
+    return pass_if(
         kept.mean() >= 0.9 and alone.mean() >= 0.7,
         f"wins or ties in {kept.sum():.0f} of {len(kept)}; "
         f"outright in {alone.sum():.0f} of the {len(alone)} that no rival nests",
@@ -117,7 +113,7 @@ def selection(rows: pd.DataFrame) -> Verdict:
 
 def blind(rows: pd.DataFrame) -> Verdict:
     found = rows.groupby("metric")["value"].median()
-    return passes(
+    return pass_if(
         found.z < 2,
         f"β {found.beta:.2f} ± {found.beta_sd:.2f} predicts α {found.predicted_alpha:.2f}; "
         f"measured {found.alpha:.2f} ± {found.alpha_sd:.2f}; z {found.z:.2f}",

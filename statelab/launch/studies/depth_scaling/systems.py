@@ -3,25 +3,24 @@
 import numpy as np
 
 LINKS = 3
+MOMENTUM = 0.9
 FOLLOWED = 20  # the first added nodes, whose degrees are the observable
 
 
-def logistic(steps: int = 499, rate: float = 0.2, capacity: float = 1000) -> np.ndarray:
-    sizes = [1.0]
-    for _ in range(steps):
+def logistic() -> np.ndarray:
+    sizes, rate, capacity = [1.0], 0.2, 1000
+    for _ in range(499):
         sizes.append(sizes[-1] * (1 + rate * (1 - sizes[-1] / capacity)))
     return np.array([sizes])
 
 
-def rosenbrock(
-    starts: np.ndarray, steps: int, rate: float, momentum: float = 0.9
-) -> tuple[np.ndarray, np.ndarray]:
+def rosenbrock(starts: np.ndarray, steps: int, rate: float) -> tuple[np.ndarray, np.ndarray]:
     """The loss (1 − x)² + 100(y − x²)² and the speed, under momentum from `starts` [2, trials]."""
     place, velocity, record = starts, np.zeros_like(starts), []
     for _ in range(steps):
         x, y = place
         gradient = np.array([2 * (x - 1) - 400 * x * (y - x**2), 200 * (y - x**2)])
-        velocity = momentum * velocity - rate * gradient
+        velocity = MOMENTUM * velocity - rate * gradient
         record.append([(1 - x) ** 2 + 100 * (y - x**2) ** 2, np.hypot(*velocity)])
         place = place + velocity
     losses, speeds = np.transpose(record, (1, 2, 0))

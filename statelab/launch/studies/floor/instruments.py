@@ -12,7 +12,7 @@ from ssm_hybrid.alignment import linear_cka, mutual_knn
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import state_bytes
 from statelab.launch.studies.sequence.measuring import mean_scores, observe
-from statelab.launch.study import Row, Trained
+from statelab.launch.study import Row, Trained, rows_of
 from statelab.tasks.apple import Apple, Stream
 from statelab.tasks.base import Model
 
@@ -39,7 +39,7 @@ def recall(trained: Trained) -> Iterator[Row]:
         scores = mean_scores(trained, task.at_load(N), sequences)
         for metric, contrast in contrasts.items():
             scores[metric] = mean_scores(trained, contrast.at_load(N), sequences)["error"]
-        yield from ({"metric": metric, "value": value, "N": N} for metric, value in scores.items())
+        yield from rows_of(scores, N=N)
     layers = jax.eval_shape(lambda: cast(Backbone, trained.model).empty(1, task.length))
     matrices = (state["matrix"].size for state in layers if "matrix" in state)
     yield {"metric": "state_scalars", "value": sum(matrices)}

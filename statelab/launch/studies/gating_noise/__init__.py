@@ -8,12 +8,12 @@ from ml_collections import ConfigDict
 
 from ssm_hybrid.memory import Gated, spectral_gap
 from statelab.launch.analysis.results import Figure, Results
-from statelab.launch.studies.gating import generator, require, rows_of
+from statelab.launch.config import require_ranges
+from statelab.launch.studies.gating import IMMUNE_BELOW
 from statelab.launch.studies.gating_noise import claims, figures
 from statelab.launch.studies.gating_noise.arms import ARMS, SHUFFLED, draw, run, tune
 from statelab.launch.studies.gating_noise.stream import KINDS, Stream
-from statelab.launch.studies.gating_separation import IMMUNE_BELOW
-from statelab.launch.study import Cell, Row, Study, Trained
+from statelab.launch.study import Cell, Row, Study, Trained, rows_of
 
 
 class NoiseStudy(Study):
@@ -49,7 +49,7 @@ class NoiseStudy(Study):
             "eval.episodes": (1, 100),
             "tune.candidates": (2, 10_000),
         }
-        require(config, limits)
+        require_ranges(config, limits)
         if task.length % task.looks:
             raise ValueError(f"task.length must be a multiple of task.looks, which is {task.looks}")
         return [Cell(arm, seeds=range(10)) for arm in (*ARMS, *SHUFFLED)]
@@ -64,7 +64,7 @@ class NoiseStudy(Study):
         opens = np.zeros(episodes.kinds.shape, "f") if arm == "never" else None
         outcome = run(stream, rule, episodes, opens)
         if trained.cell.arm in SHUFFLED and isinstance(rule, Gated):
-            opens = generator(trained.key("shuffle")).permuted(outcome.writes.gate, axis=-1)
+            opens = trained.generator("shuffle").permuted(outcome.writes.gate, axis=-1)
             outcome = run(stream, rule.rule, episodes, opens)
         found = jax.device_get((*outcome, episodes.kinds))
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, select
-from statelab.launch.studies.gating import OURS, interval, paired, with_interval
+from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, interval, select
+from statelab.launch.studies.gating import OURS, paired, with_interval
 
 GATES = ("gate", "gate-smooth", "gate-adaptive")  # the note's direction, with no robust loss
 ROBUST = ("yaad", "huber")

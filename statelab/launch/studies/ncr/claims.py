@@ -13,6 +13,7 @@ from statelab.launch.analysis.claims import (
     Verdict,
     by_seed,
     median,
+    pass_if,
     select,
 )
 from statelab.launch.studies.ncr.depths import HOLDS, Grid
@@ -89,7 +90,7 @@ def leaky_curve(rows: pd.DataFrame) -> Verdict:
     detail = (
         f"{_count(worst <= NEAR)} decaying seeds track it to h={deepest}; gap {worst.max():.3f}"
     )
-    return _on_enough_seeds(_passes((worst <= NEAR).all(), detail), rows, ["ncr"])
+    return _on_enough_seeds(pass_if((worst <= NEAR).all(), detail), rows, ["ncr"])
 
 
 def prior_depth(rows: pd.DataFrame) -> Verdict:
@@ -98,7 +99,7 @@ def prior_depth(rows: pd.DataFrame) -> Verdict:
         if not _median(rows, WITH_PRIOR, h) >= HOLDS:
             break
         deepest = h
-    return _passes(deepest > 100_000, f"the median holds through h={deepest:,}")
+    return pass_if(deepest > 100_000, f"the median holds through h={deepest:,}")
 
 
 def p1(rows: pd.DataFrame) -> Verdict:
@@ -110,7 +111,7 @@ def p1(rows: pd.DataFrame) -> Verdict:
     detail = f"{_count(holds)} seeds hold at h={grid.star}; median front {shown}"
     if grid.K == 8:
         detail += f", {'inside' if 87 <= front <= 442 else 'outside'} [87, 442]"
-    return _on_enough_seeds(_passes(holds.mean() >= MAJORITY, detail), rows, ["ncr"])
+    return _on_enough_seeds(pass_if(holds.mean() >= MAJORITY, detail), rows, ["ncr"])
 
 
 def p1_k12(rows: pd.DataFrame) -> Verdict:
@@ -122,14 +123,14 @@ def p1_k12(rows: pd.DataFrame) -> Verdict:
     legs = [hold.all(), not fail.any(), 2 * straddle.sum() >= len(straddle)]
     counts = "{} predicted to, {} predicted not to, {} straddling".format(*map(_count, groups))
     detail = f"{sum(legs)} of 3 legs; seeds that hold: {counts}"
-    return _on_enough_seeds(_passes(all(legs), detail), rows, ["ncr"])
+    return _on_enough_seeds(pass_if(all(legs), detail), rows, ["ncr"])
 
 
 def p2(rows: pd.DataFrame) -> Verdict:
     h = _grid(rows).p2_point
     failed = max(_median(rows, arm, h) for arm in BASELINES) < 0.5
     _require_a_real_baseline(rows)
-    return _on_enough_seeds(_passes(failed, _medians(rows, BASELINES, h)), rows, BASELINES)
+    return _on_enough_seeds(pass_if(failed, _medians(rows, BASELINES, h)), rows, BASELINES)
 
 
 def checks(rows: pd.DataFrame) -> Verdict:
@@ -194,10 +195,6 @@ def _on_enough_seeds(verdict: Verdict, rows: pd.DataFrame, arms: Sequence[str]) 
 
 def _count(holds: pd.Series) -> str:
     return f"{holds.sum()} of {len(holds)}"
-
-
-def _passes(passed: bool, detail: str) -> Verdict:
-    return Verdict("PASS" if passed else "FAIL", detail)
 
 
 CLAIMS: Sequence[Claim] = (

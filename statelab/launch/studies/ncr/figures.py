@@ -63,14 +63,14 @@ def _locked(rows: pd.DataFrame, grid: Grid) -> Figure:
     for seed, colour in colours(measured.columns).items():
         axes.plot(measured[seed], color=colour, lw=1.3, label=f"seed {seed}")
         axes.plot(locked[seed], color=colour, lw=1, ls="--")
-        axes.plot(leaky.get(seed, []), "o", color=colour, ms=4, mfc="none")
+        axes.plot(leaky[seed], "o", color=colour, ms=4, mfc="none")
     axes.set(ylabel="mean cosine")
     _depth_axis(axes, grid)
     if len(measured.columns) <= 10:
         drawing.legend(loc="outside right upper")
     caption = (
-        "NCR's measured curves (solid) against those sealed before any deep read: the published "
-        "predictor (dashed), and the one with leakage (circles)."
+        "NCR's measured curves (solid) against those sealed from calibration episodes: the "
+        "published predictor (dashed), and the one with leakage (circles)."
     )
     return Figure("locked", caption, drawing)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -14,11 +15,11 @@ from ncr.arms import NCR, Arm, DeltaNCR, LoopedNCR
 from ncr.bottleneck import bottleneck_leak
 from statelab.launch.devices import spread
 from statelab.launch.studies.ncr.depths import COLLAPSE_DEPTHS, Grid
-from statelab.launch.study import Row, Trained
+from statelab.launch.study import Row, Trained, rows_of
 from statelab.tasks.cycle import Episode, KCycle, cosine
 
 CALIBRATION_EPISODES = 4  # as published
-EPISODES_AT_ONCE = 128
+EPISODES_AT_ONCE, NUMBERS_AT_ONCE = 128, 2**26
 AGREEMENT_DEPTH = 125
 PROBED = ("phase_residual", "scale", "scale_corrected_residual", "effective_rank")
 
@@ -33,10 +34,16 @@ def calibrate(trained: Trained) -> dict[str, Any]:
         return {"depths": depths}
     # Operators differ so much that the second curve needs as many episodes as the measured one.
     count = max(trained.config.eval.episodes, CALIBRATION_EPISODES)
-    parts = [_calibration(trained, keys) for keys in _in_parts(trained.key("calibrate"), count)]
-    operators, ideals, _ = (x[:CALIBRATION_EPISODES] for x in parts[0])
-    probes = [spectral.Probe.of(*pair, task.K) for pair in zip(operators, ideals, strict=True)]
-    leaky = [spectral.leaky_cosines(*part, depths) for part in parts]
+    probes: list[spectral.Probe] = []
+    leaky, weights = [], []
+    for keys in _in_parts(trained, "calibrate", count):
+        operators, ideals, entities = _calibration(trained, keys)
+        pairs = itertools.islice(
+            zip(operators, ideals, strict=True), CALIBRATION_EPISODES - len(probes)
+        )
+        probes += [spectral.Probe.of(*pair, task.K) for pair in pairs]
+        leaky.append(spectral.leaky_cosines(operators, ideals, entities, depths))
+        weights.append(len(keys))
     lock = {name: np.mean([getattr(probe, name) for probe in probes]) for name in PROBED}
     eigenvalues = np.concatenate([p.eigenvalues / (abs(p.scale) or 1) for p in probes])
     return lock | {
@@ -44,7 +51,7 @@ def calibrate(trained: Trained) -> dict[str, Any]:
         "class": spectral.predicted_class(lock["phase_residual"], task.K, grid.star),
         "hold_horizon": spectral.hold_horizon(lock["phase_residual"], task.K),
         "mean_cos": np.mean([probe.predicted_cosines(depths) for probe in probes], axis=0),
-        "leaky_mean_cos": np.average(leaky, axis=0, weights=[len(Z) for Z, _, _ in parts]),
+        "leaky_mean_cos": np.average(leaky, axis=0, weights=weights),
         "leakage_bound": [max(probe.leakage_bound(h) for probe in probes) for h in depths],
         "eigenvalues": [eigenvalues.real, eigenvalues.imag],
     }
@@ -56,9 +63,12 @@ def _calibration(trained: Trained, keys: Array) -> tuple[np.ndarray, np.ndarray,
     return Z, (np.linalg.pinv(batch.keys.astype(np.float64)) @ batch.values).mT, batch.keys
 
 
-def _in_parts(key: Array, episodes: int) -> list[Array]:
-    keys = jax.random.split(key, episodes)
-    return [keys[at : at + EPISODES_AT_ONCE] for at in range(0, episodes, EPISODES_AT_ONCE)]
+def _in_parts(trained: Trained, purpose: str, episodes: int) -> list[Array]:
+    """The episodes' keys, in parts whose reads at every depth fit in memory."""
+    K, d = trained.config.task.K, trained.config.task.d
+    size = np.clip(NUMBERS_AT_ONCE // (len(Grid(K).measured) * K * d), 1, EPISODES_AT_ONCE)
+    keys = jax.random.split(trained.key(purpose), episodes)
+    return [keys[at : at + size] for at in range(0, episodes, size)]
 
 
 def evaluate(trained: Trained) -> Iterator[Row]:
@@ -89,14 +99,14 @@ def evaluate(trained: Trained) -> Iterator[Row]:
         first, last = lock["hold_horizon"]
         summary |= {name: lock[name] for name in PROBED} | {"hold_horizon_one_mode": last}
         yield {"metric": "hold_horizon", "value": first, "label": lock["class"]}
-    yield from ({"metric": name, "value": value} for name, value in summary.items())
+    yield from rows_of(summary)
 
 
 def over_episodes(
     trained: Trained, measure: Callable[[Array], tuple[dict, dict]]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """`measure` maps episodes' keys to scores and checks. Each score's mean, each check's worst."""
-    parts = _in_parts(trained.key("evaluate"), trained.config.eval.episodes)
+    parts = _in_parts(trained, "evaluate", trained.config.eval.episodes)
     scores, checks = zip(*(jax.device_get(measure(spread(part))) for part in parts), strict=True)
     weights = [len(part) for part in parts]
     return (

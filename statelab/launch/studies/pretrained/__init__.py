@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from ml_collections import ConfigDict
 
 from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.config import require_ranges
 from statelab.launch.errors import InputError
 from statelab.launch.studies.pretrained import claims, figures
 from statelab.launch.study import Cell, Row, Study, Trained
@@ -78,19 +79,17 @@ def _check(config: ConfigDict) -> None:
         raise ValueError("models must name at least one, as in models=EleutherAI/pythia-70m")
     if config.dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {config.dtype!r}")
-    for key, values, kinds, least, most in [
-        ("retrieval.loads", retrieval.loads, (int,), 1, len(NAMES)),
-        ("retrieval.lengths", retrieval.lengths, (int,), 1, 10**6),
-        ("retrieval.depths", retrieval.depths, (int, float), 0, 1),
-        ("retrieval.instances", [retrieval.instances], (int,), 1, 10**6),
-        ("alignment.snippets", [alignment.snippets], (int,), 2, 8192),
-        ("alignment.tokens", [alignment.tokens], (int,), 1, 10**6),
-        ("alignment.layers", [alignment.layers], (int,), 2, 1000),
-        ("alignment.k", [alignment.k], (int,), 1, alignment.snippets - 1),
-    ]:
-        if not values or not all(type(x) in kinds and least <= x <= most for x in values):
-            numbers = "numbers" if float in kinds else "whole numbers"
-            raise ValueError(f"{key} takes {numbers} from {least} to {most}, not {list(values)}")
+    limits = {
+        "retrieval.loads": (1, len(NAMES)),
+        "retrieval.lengths": (1, 10**6),
+        "retrieval.depths": (0.0, 1.0),
+        "retrieval.instances": (1, 10**6),
+        "alignment.snippets": (2, 8192),
+        "alignment.tokens": (1, 10**6),
+        "alignment.layers": (2, 1000),
+        "alignment.k": (1, alignment.snippets - 1),
+    }
+    require_ranges(config, limits)
     if not fits(min(retrieval.loads), max(retrieval.lengths)):
         raise ValueError("no load fits any length: 13 × load may be 85% of the length at most")
 

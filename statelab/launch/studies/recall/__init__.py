@@ -91,6 +91,7 @@ class RecallStudy(sequence.SequenceStudy):
                 conditions={"hops": config.task.hops},
                 curriculum=[(FEW_SHARE, few)] if train.curriculum else (),
                 optional=arm == "memory",
+                measured_on=[task.filled(_longest(config, mixers), "buffer", text=None)],
             )
             for arm, mixers in self.arms(config).items()
         ]
@@ -127,6 +128,12 @@ class RecallStudy(sequence.SequenceStudy):
             bands_by_arm(axes, rows, "hop_accuracy", "h", colour)
             drawing.legend(loc="outside right upper")
             yield Figure("hops", "Accuracy against the number of hops, with no filler.", drawing)
+
+
+def _longest(config: ConfigDict, mixers: Sequence[Mixer]) -> int:
+    asked = config.eval
+    more = asked.capped_lengths if isinstance(mixers[0], Attention) else asked.far_lengths
+    return max((*asked.lengths, *more))
 
 
 def _check(config: ConfigDict) -> None:

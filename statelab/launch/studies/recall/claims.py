@@ -2,9 +2,16 @@
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
-from statelab.launch.analysis.claims import Claim, Incomplete, Vacuous, Verdict, by_seed, select
+from statelab.launch.analysis.claims import (
+    Claim,
+    Incomplete,
+    Vacuous,
+    Verdict,
+    by_seed,
+    interval,
+    select,
+)
 from statelab.launch.studies.sequence.judging import curve, listed
 
 SOURCE = "Larson, “Constant-memory recall”, pebble research note, 2026"
@@ -32,12 +39,6 @@ def horizon(rows: pd.DataFrame) -> Verdict:
     return Verdict(label, f"{detail}; {worst[max(worst)]:.4f} at {max(worst):,}")
 
 
-def gap_interval(gaps: pd.Series) -> tuple[float, float]:
-    """The 95% Student interval of the mean."""
-    half = stats.t.ppf(0.975, len(gaps) - 1) * gaps.sem()
-    return gaps.mean() - half, gaps.mean() + half
-
-
 def walk(rows: pd.DataFrame) -> Verdict:
     """From the largest cache down, for as long as the transformer keeps up with the state."""
     checked: dict[str, dict] = {"accuracy_without_filler": {}, "accuracy": {"length": DECISION}}
@@ -59,7 +60,7 @@ def walk(rows: pd.DataFrame) -> Verdict:
         gaps, judged = state - capped, judged + 1
         if gaps.isna().any() or len(gaps) < 2:
             raise Incomplete("a paired interval needs the same two or more seeds of both arms")
-        low, high = gap_interval(gaps)
+        _, low, high = interval(gaps)
         if high < MARGIN:
             caught = M
             continue

@@ -34,11 +34,9 @@ CURRICULA = {
     ],
 }
 # The general stream takes longer, and more heads give it more chances of a clean start.
-# A β nearer 2 keeps the state from fading.
 GENERAL = {
     "model.heads": 4,
     "model.head_size": 8,
-    "model.beta_gain": 2.0,
     "train.steps": 6000,
     "train.decay": 0.25,
     "train.weight_decay": 0.06,

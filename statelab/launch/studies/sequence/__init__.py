@@ -8,11 +8,13 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from ssm_hybrid.mixers import Mixer
+from statelab.launch.config import MAX_COUNT, require_ranges
 from statelab.launch.errors import require_known
 from statelab.launch.recipe import SCHEDULES, Recipe
 from statelab.launch.study import Study
 
 HYBRID_PAPER = "“Capability from Access Structure, Not Scale”, arXiv:2607.14144"
+WARMUP_SHARE = 0.03
 
 
 class SequenceStudy(Study):
@@ -27,6 +29,8 @@ class SequenceStudy(Study):
         def pick(key: str, config: ConfigDict) -> Any:
             return changes[key] if config[switch] == value else usual[key]
 
+        if preset == "paper" and usual.train.schedule == "one_cycle":
+            return {"train.warmup": lambda config: round(WARMUP_SHARE * config.train.steps)}
         return {key: functools.partial(pick, key) for key in changes if preset == "cpu"}
 
     @abc.abstractmethod
@@ -43,7 +47,9 @@ class SequenceStudy(Study):
 
 def hybrid_training(steps: int, lr: float) -> dict[str, Any]:
     """The `train` section of the hybrid paper's experiments."""
-    recipe = Recipe(batch=256, steps=steps, lr=lr, warmup=round(0.03 * steps), weight_decay=0.01)
+    recipe = Recipe(
+        batch=256, steps=steps, lr=lr, warmup=round(WARMUP_SHARE * steps), weight_decay=0.01
+    )
     return vars(recipe) | {"schedule": "one_cycle", "curriculum": False}
 
 
@@ -64,7 +70,4 @@ def recipe_of(train: ConfigDict) -> Recipe:
 
 def require_counts(config: ConfigDict, keys: Iterable[str]) -> None:
     """Each key holds a positive whole number, or a list of one or more."""
-    for key in keys:
-        values = config[key] if isinstance(config[key], tuple) else (config[key],)
-        if not values or not all(type(value) is int and value > 0 for value in values):
-            raise ValueError(f"{key} must be whole and at least 1, not {config[key]}")
+    require_ranges(config, dict.fromkeys(keys, (1, MAX_COUNT)))
