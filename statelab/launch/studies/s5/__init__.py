@@ -34,12 +34,16 @@ CURRICULA = {
     ],
 }
 # The general stream takes longer, and more heads give it more chances of a clean start.
+# SOAP takes β nearer 2 than Muon does, which keeps the state from fading.
 GENERAL = {
     "model.heads": 4,
     "model.head_size": 8,
+    "train.optimizer": "soap",
     "train.steps": 6000,
-    "train.decay": 0.25,
-    "train.weight_decay": 0.06,
+    "train.lr": 8e-3,
+    "train.decay": 0.3,
+    "train.decay_power": 2.0,
+    "train.weight_decay": 0.05,
 }
 
 
@@ -56,7 +60,7 @@ class S5Study(sequence.SequenceStudy):
         config = ConfigDict(
             {
                 "task": {"stream": "swap", "T": 40},
-                "model": {"width": 128, "heads": 2, "head_size": 32, "beta_gain": 1.0},
+                "model": {"width": 128, "heads": 2, "head_size": 32},
                 "train": sequence.hybrid_training(steps=20_000, lr=1e-3) | {"smoothing": 0.0},
                 "eval": {"sequences": 2000, "lengths": (40, 64, 128, 256, 512)},
             }
@@ -74,8 +78,7 @@ class S5Study(sequence.SequenceStudy):
 
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
         def delta(**fields: Any) -> Delta:
-            size = model.head_size
-            return Delta(model.heads, size, size, beta_gain=model.beta_gain, **fields)
+            return Delta(model.heads, model.head_size, model.head_size, **fields)
 
         return {
             "delta_b1": [delta(beta_max=1.0)] * 2,
