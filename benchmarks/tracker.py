@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
-from benchmarks.scans.timing import median_ms
+from benchmarks.timing import median_ms
 from ssm_hybrid.memory import Tracker, grassmann_distance, spectral_gap, top_subspace
 from statelab.launch.terminal import print_table
 

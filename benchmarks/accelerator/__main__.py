@@ -10,9 +10,9 @@ from pathlib import Path
 
 import click
 
+from benchmarks import table
 from benchmarks.accelerator import checks, machine, primitives, steps, targets
 from benchmarks.accelerator.worker import Row, Trial, run
-from benchmarks.scans import table
 
 PARTS = ("checks", "primitives", "steps")
 PRIMITIVES_SHARE = 0.4  # of the time that the checks leave, when the steps are still to come

@@ -12,7 +12,7 @@ from benchmarks.accelerator import fla_kernels, problems
 from benchmarks.accelerator.worker import Row, Trial
 from benchmarks.scans import peers
 from benchmarks.scans.problems import Problem, Shape
-from benchmarks.scans.timing import Job, forward_backward, median_ms
+from benchmarks.timing import Job, forward_backward, median_ms
 from ncr.power import power_read
 from ssm_hybrid import scan
 

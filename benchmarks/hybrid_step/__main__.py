@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from benchmarks.hybrid_step.plain_torch import training_step
-from benchmarks.scans.timing import median_ms
+from benchmarks.timing import median_ms
 from statelab.launch import devices
 from statelab.launch.compiled import CompiledCell
 from statelab.launch.monitor import Monitor

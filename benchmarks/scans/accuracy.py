@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.scans.problems import Shape
-from benchmarks.scans.table import header, row
+from benchmarks.table import header, row
 from ssm_hybrid import scan
 from tests.scan import cases, oracle
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.scans.timing import Job, forward_backward
+from benchmarks.timing import Job, forward_backward
 
 CHUNK_SIZES = (8, 16, 32, 64, 128)
 

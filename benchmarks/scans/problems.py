@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.scans.timing import median_ms
+from benchmarks.timing import median_ms
 
 Shape = tuple[int, ...]
 Problem = tuple[dict[str, jax.Array], jax.Array]
@@ -22,7 +22,7 @@ DELTA_SHAPES = [
     (8, 1024, 4, 64),
     (4, 2048, 2, 16),
 ]
-# Awkward and extreme sizes. The first two led to special cases; the rest were never tuned on.
+# Awkward and extreme sizes. The defaults were tuned on the first two only.
 OTHER_DELTA_SHAPES = [
     (512, 6, 2, 16),
     (128, 300, 1, 4),

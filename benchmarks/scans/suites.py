@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from benchmarks.scans import peers, problems
 from benchmarks.scans.problems import Shape
-from benchmarks.scans.table import header, number, row
-from benchmarks.scans.timing import Job, forward_backward, median_ms, with_gradients
+from benchmarks.table import header, number, row
+from benchmarks.timing import Job, forward_backward, median_ms, with_gradients
 from ssm_hybrid import scan
 
 OURS = "statelab"

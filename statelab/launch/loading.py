@@ -43,7 +43,9 @@ def load(
     matches = [e for e in entries if wanted <= (manifest.config | e.point | e.conditions).items()]
     if len(matches) != 1:
         names = "; ".join(entry.name for entry in matches or entries)
-        raise InputError(f"`where` must pick one of these cells: {names}")
+        raise InputError(
+            f'`where`, a dict such as {{"train.lr": 0.003}}, must pick one of: {names}'
+        )
     entry = matches[0]
     if not store.finished(entry, seed):
         raise InputError(f"seed {seed} of {entry.name} has not finished in {store.path}")

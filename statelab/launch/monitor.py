@@ -36,8 +36,8 @@ class Monitor:
     @contextlib.contextmanager
     def group(
         self, folders: Mapping[int, epath.Path], first: int, steps: int
-    ) -> Iterator[Callable[[int, State, bool], None]]:
-        """Yields what to call with the step, the stacked states, and whether they get saved."""
+    ) -> Iterator[Callable[[int, State, bool, bool], None]]:
+        """Yields what to call after each compiled call."""
         leading = jax.process_index() == 0
         bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
@@ -53,7 +53,7 @@ class Monitor:
         task = bar.add_task(label, total=steps, completed=first, loss=np.nan)
         published = -np.inf
 
-        def show(step: int, states: State, saving: bool) -> None:
+        def show(step: int, states: State, saving: bool, stopped: bool) -> None:
             nonlocal published
             curves = [
                 loss_curve(states.loss_sum[index], states.loss_count[index], int(own), steps)
@@ -65,7 +65,7 @@ class Monitor:
                 published = time.monotonic()
                 for index, folder in enumerate(folders.values()):
                     if devices.is_mine(index):
-                        _publish(folder, curves[index], final=curves[index][-1][0] == steps)
+                        _publish(folder, curves[index], steps, bool(stopped))
                 if leading and not _animated():
                     left = bar.tasks[0].time_remaining
                     note(
@@ -81,12 +81,14 @@ def _animated() -> bool:
     return stderr.is_terminal or stderr.is_jupyter
 
 
-def _publish(folder: epath.Path, curve: list[tuple[int, float]], final: bool) -> None:
+def _publish(folder: epath.Path, curve: list[tuple[int, float]], steps: int, stopped: bool) -> None:
     """Write a seed's progress, and its TensorBoard events whole, so that a resume repeats none."""
     now, (step, loss) = time.time(), curve[-1]
-    write_json(folder / "progress.json", {"step": step, "loss": loss, "time": now})
+    write_json(
+        folder / "progress.json", {"step": step, "loss": loss, "time": now, "stopped": stopped}
+    )
     events = [Event(wall_time=now, file_version="brain.Event:2")]
-    for at, mean in curve if final else curve[:-1]:  # the last stretch is still filling
+    for at, mean in curve if step == steps else curve[:-1]:  # the last stretch is still filling
         summary = Summary(value=[Summary.Value(tag="loss", simple_value=mean)])
         events.append(Event(wall_time=now, step=at, summary=summary))
     writer = RecordWriter(records := io.BytesIO())

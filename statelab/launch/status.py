@@ -16,7 +16,7 @@ QUIET_SECONDS = 120
 class SeedStatus:
     cell: str
     seed: int
-    state: str  # waiting, training, stalled, trained, done or diverged
+    state: str  # waiting, training, stopped, stalled, trained, done or diverged
     step: int
     steps: int
     loss: float | None
@@ -40,5 +40,7 @@ def _status(store: Workdir, entry: Entry, seed: int) -> SeedStatus:
         progress = read_json(folder / "progress.json")
         step, loss = progress["step"], progress["loss"]
         state = "training" if time.time() - progress["time"] < QUIET_SECONDS else "stalled"
-        state = "trained" if step == entry.steps else state
+        state = (
+            "trained" if step == entry.steps else "stopped" if progress.get("stopped") else state
+        )
     return SeedStatus(entry.name, seed, state, step, entry.steps, loss)

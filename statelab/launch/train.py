@@ -18,6 +18,7 @@ from statelab.launch.files import write_json
 from statelab.launch.signals import on_stop_signal
 from statelab.launch.step import State, loss_curve, state_shapes
 from statelab.launch.store import SUMMARY
+from statelab.launch.terminal import note
 
 CALL_SECONDS = 1.0  # the aim for one compiled call, and so the delay in answering a signal
 SAVE_SECONDS = 60.0
@@ -44,6 +45,9 @@ def _train_group(
 ) -> State:
     states, saved = _resume(cell, folders)
     step, count, next_save = min(saved.values()), 1, time.monotonic() + SAVE_SECONDS
+    if jax.process_index() == 0 and any(0 < at < cell.steps for at in saved.values()):
+        resumed = ", ".join(f"seed {seed} from step {at}" for seed, at in saved.items())
+        note(f"{cell.monitor.label}: resuming {resumed}")
     with cell.monitor.group(folders, step, cell.steps) as show:
         _snapshot(cell, states, folders, step, saved)
         while step < cell.steps:
@@ -56,7 +60,8 @@ def _train_group(
             count = max(1, min(8 * count, int(CALL_SECONDS * (stop - step) / seconds)))
             step = stop
             saving = stopped or overdue > 0 or step == cell.steps
-            show(step, devices.to_host(states._replace(variables=None, optimizer=None)), saving)
+            losses = devices.to_host(states._replace(variables=None, optimizer=None))
+            show(step, losses, saving, stopped)
             _snapshot(cell, states, folders, step, saved)
             if saving:
                 began = time.monotonic()

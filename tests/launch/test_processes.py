@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 
+import statelab
 from tests.launch.helpers import finish, parameters, saved_steps, start, start_pair, wait_until
 
 KILLS = int(os.environ.get("STATELAB_TEST_KILLS", 4))
@@ -66,8 +67,9 @@ train.CompiledCell._call = lambda *args: time.sleep(0.2) or call(*args)"""
     process.terminate()
     process.send_signal(signal.SIGCONT)
     assert "run the same command to resume" in finish(process, 143)
-    assert 0 < saved_steps(tmp_path)[0] < 60
-    finish(start(tmp_path, *RUN, devices=3))
+    assert 0 < (step := saved_steps(tmp_path)[0]) < 60
+    assert {(s.state, s.step) for s in statelab.status(tmp_path)} == {("stopped", step)}
+    assert f"resuming seed 0 from step {step}" in finish(start(tmp_path, *RUN, devices=3))
     assert_agrees(tmp_path, clean, atol=2e-5)
 
 

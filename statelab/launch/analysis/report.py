@@ -47,7 +47,7 @@ class Report:
         if self.pending:
             lines.append(f"Unfinished seeds: {self.pending}")
         if self.departures:
-            lines.append("This is not the published protocol; the report lists the departures.")
+            lines.append("This differs from the `paper` preset; the report lists the departures.")
         stdout.print("\n".join([*lines, f"Report: {self.path}"]), soft_wrap=True)
 
 

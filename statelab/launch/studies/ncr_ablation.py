@@ -65,6 +65,8 @@ class AblationStudy(NCRStudy):
         if preset == "paper":
             published = super().config(preset).train
             config.train.update(batch=published.batch, steps=published.steps)
+        if preset == "smoke":
+            config.train.optimizer = "adam"  # SOAP would double the compilation of twelve arms
         config.eval.episodes = min(config.eval.episodes, 256)
         return config
 

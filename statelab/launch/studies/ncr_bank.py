@@ -123,10 +123,10 @@ class BankStudy(Study):
 
     def access(self, cell: Cell) -> Access:
         bank = cast(Bank, cell.model)
-        operator = dataclasses.replace(cell, model=bank.arm)
-        (layer,) = cast(Access, super().access(operator)).layers
-        size, width = layer.state["operator"]
-        return Access("Bank", [Layer({"operator": Size(bank.relations * size, width)})])
+        pair, tag = np.zeros((1, 1, bank.arm.d), np.float32), np.zeros((1, 1), int)
+        write = functools.partial(bank.init_with_output, method="write")
+        held, _ = jax.eval_shape(write, jax.eval_shape(jax.random.key, 0), pair, pair, tag)
+        return Access("Bank", [Layer({"operator": Size(held.size, held.dtype.itemsize)})])
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -103,6 +103,12 @@ class NCRStudy(Study):
             )
             for name, arm in ARMS.items()
         ]
+
+    def with_data(self, cells: Sequence[Cell], config: ConfigDict) -> Sequence[Cell]:
+        for cell in cells:
+            if not all(hasattr(cell.model, method) for method in ("write", "read")):
+                raise ValueError(f"to be measured, arm {cell.arm!r} must subclass ncr.arms.Arm")
+        return cells
 
     def predict(self, trained: Trained) -> dict:
         return instruments.calibrate(trained)

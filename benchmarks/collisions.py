@@ -1,6 +1,6 @@
 """Times `statelab collisions` on NumPy's and SciPy's sources, and on one large window of names.
 
-python benchmarks/access.py
+python -m benchmarks.collisions
 """
 
 import random

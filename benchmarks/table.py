@@ -9,12 +9,16 @@ def header(*columns: str) -> None:
 
 
 def row(*cells: Any) -> None:
+    print(line(*cells), flush=True)
+
+
+def line(*cells: Any) -> str:
     def text(cell: Any) -> str:
         if isinstance(cell, tuple):
             return ", ".join(map(str, cell))
         return number(cell) if isinstance(cell, float) else str(cell)
 
-    print(f"| {' | '.join(map(text, cells))} |", flush=True)
+    return f"| {' | '.join(text(cell).replace('|', '&#124;') for cell in cells)} |"
 
 
 def number(x: float) -> str:

@@ -1,0 +1,128 @@
+"""Run what docs/results/runs.toml lists, and rewrite the docs' tables and figures from it.
+
+python -m benchmarks.results [NAME]...
+
+Finished seeds under runs/ are not trained again.
+"""
+
+import dataclasses
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import pandas as pd
+
+import statelab
+from benchmarks.table import line
+from statelab.launch import cli
+from statelab.launch.analysis.report import Report, heading
+from statelab.launch.plan import make_plan
+from statelab.launch.request import Request
+from statelab.launch.store import Workdir
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def entries(docs: Path = DOCS) -> dict[str, dict[str, Any]]:
+    return tomllib.loads((docs / "results/runs.toml").read_text())
+
+
+def workdir_of(arguments: str) -> str:
+    given = cli.run.make_context("run", shlex.split(arguments)).params
+    names = (field.name for field in dataclasses.fields(Request))
+    return make_plan(Request(**{name: given[name] for name in names})).workdir
+
+
+def regenerate(name: str, docs: Path = DOCS) -> None:
+    entry, page = entries(docs)[name], docs / "results.md"
+    for arguments in entry["runs"]:  # a process each, so that JAX starts with its best devices
+        command = [sys.executable, "-m", "statelab", "run", *shlex.split(arguments)]
+        subprocess.run(command, check=True)
+    workdirs = [workdir_of(arguments) for arguments in entry["runs"]]
+    report = statelab.report(*workdirs, out=f"runs/reports/{name}")
+    for ours, drawn in entry.get("figures", {}).items():
+        (docs / f"figures/{ours}.png").write_bytes(report.figures[drawn])
+
+    rows, table = report.rows, docs / f"results/{name}.csv"
+    kept = rows[rows["metric"].isin(entry.get("metrics", rows["metric"]))]
+    kept.dropna(axis=1, how="all").to_csv(table, index=False, float_format="%.8g")
+    parts = [
+        "\n".join(["```sh", *(f"statelab run {run}" for run in entry["runs"]), "```"]),
+        _method(name, rows, workdirs),
+        _claims(report, entry.get("claims", ".*")),
+        *(pivot(pd.read_csv(table), **spec) for spec in entry.get("tables", ())),
+    ]
+    block = "\n\n".join([f"<!-- {name} -->", *filter(None, parts), "<!-- end -->"])
+    text, found = re.subn(f"(?s)<!-- {name} -->.*?<!-- end -->", lambda _: block, page.read_text())
+    if not found:
+        raise click.ClickException(f"{page} has no lines <!-- {name} --> and <!-- end -->")
+    page.write_text(text)
+
+
+def pivot(
+    results: pd.DataFrame,
+    title: str,
+    where: str,
+    rows: str,
+    columns: str,
+    of: str = "each",
+    style: str = ".3f",
+) -> str:
+    """`of` is "mean", "median" or "min" over the seeds, or "each". Dead seeds stay in."""
+
+    def number(value: float) -> str:
+        return f"{value:,.0f}" if abs(value) >= 5 and value % 1 == 0 else format(value, style)
+
+    def cell(values: pd.Series) -> str:
+        shown = values if of == "each" else [getattr(values, of)(skipna=False)]
+        return "/".join(map(number, shown))
+
+    def label(key: Any) -> str:
+        return f"`{key}`" if isinstance(key, str) else f"{key:,.10g}"
+
+    keys = rows.split(",")
+    cells = results.query(where).groupby([*keys, columns], sort=False)["value"].agg(cell)
+    table = cells.unstack(sort=False, fill_value="").reset_index()
+    lines = [
+        [", ".join(map(label, row[: len(keys)])), *row[len(keys) :]] for row in table.to_numpy()
+    ]
+    return _markdown([title, *map(label, table.columns[len(keys) :])], lines)
+
+
+def _method(name: str, rows: pd.DataFrame, workdirs: Sequence[str]) -> str:
+    versions = {Workdir(workdir).manifest().versions["jax"] for workdir in workdirs}
+    return (
+        f"Seeds {rows['seed'].min()} to {rows['seed'].max()}, JAX {', '.join(sorted(versions))}. "
+        f"[Each seed's rows](results/{name}.csv)."
+    )
+
+
+def _claims(report: Report, pattern: str) -> str:
+    lines = [
+        [heading(v), v["verdict"], v["detail"], v["published"]]
+        for v in report.verdicts
+        if re.fullmatch(pattern, heading(v))
+    ]
+    return _markdown(["Claim", "Verdict", "Ours", "Published"], lines) if lines else ""
+
+
+def _markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    rows = [header, ["---"] * len(header), *lines]
+    return "\n".join(line(*row) for row in rows)
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(entries())))
+def main(names: tuple[str, ...]) -> None:
+    for name in names or entries():
+        regenerate(name)
+
+
+if __name__ == "__main__":
+    main()
