@@ -25,7 +25,8 @@ class _Watched(ConfigDict):
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        self._assigned.update(flatten({key: value}, self._prefix))
+        if "_assigned" in self.__dict__:  # a copy, or a section made from a dict, is not watched
+            self._assigned.update(flatten({key: value}, self._prefix))
 
 
 def read_config_file(file: str, preset: Settings) -> tuple[Settings, dict[str, list[Any]]]:

@@ -136,6 +136,7 @@ def test_a_config_too_large_is_refused_before_compiling(
     study, overrides, words, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(compiled, "_compile", None)
+    monkeypatch.setattr(devices, "memory_per_device", lambda: 2**33)
     arms = {"s5": "diagonal,attention", "conjunction": "hybrid"}[study]
     with pytest.raises(InputError, match=words):
         statelab.run(study, overrides, preset="smoke", arms=arms, workdir=tmp_path / "run")

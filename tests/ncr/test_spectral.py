@@ -101,4 +101,4 @@ def test_the_second_predictor_on_the_published_operators(published_ncr):
         gaps.append(np.abs(curves - measured).max(axis=1))
     first, second = np.transpose(gaps)
     np.testing.assert_allclose(first, [0.11, 0.14, 0.08, 0.23, 0.13], atol=0.01)
-    np.testing.assert_allclose(second, [0.03, 0.10, 0.04, 0.15, 0.10], atol=0.02)
+    np.testing.assert_allclose(second, [0.03, 0.10, 0.02, 0.15, 0.09], atol=0.01)

@@ -125,7 +125,7 @@ def test_a_subclass_and_a_config_file_overrule_the_defaults_that_follow_k(tmp_pa
 
     file.write_text(
         "SWEEP = {'task.K': [16, 32]}\n"
-        "def configure(config):\n    config.model.update(width=64); config['train.steps'] = 1500\n"
+        "def configure(config):\n    config.model.update(width=64); config.train.steps = 1500\n"
     )
     jobs = make_plan(Request("ncr", config=str(file), arms="ncr")).jobs
     assert [(job.config.model.width, job.cell.recipe.steps) for job in jobs] == [(64, 1500)] * 2

@@ -3,6 +3,7 @@
 import functools
 import math
 import shutil
+import types
 
 import jax
 import numpy as np
@@ -201,6 +202,7 @@ def test_the_construction_is_exact_and_only_its_index_grows(tmp_path):
         ("construction", "task.lengths=(2000000000,)", "lower task.lengths"),
     ],
 )
-def test_bad_settings_are_refused_before_any_training(name, override, words):
+def test_bad_settings_are_refused_before_any_training(name, override, words, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=2**34))
     with pytest.raises(InputError, match=words):
         make_plan(Request(name, overrides=(override,)))

@@ -91,7 +91,7 @@ class RecallStudy(sequence.SequenceStudy):
                 conditions={"hops": config.task.hops},
                 curriculum=[(FEW_SHARE, few)] if train.curriculum else (),
                 optional=arm == "memory",
-                measured_on=[task.filled(_longest(config, mixers), "buffer", text=None)],
+                measured_on=[task.filled(_longest(config, mixers), "buffer", task.text)],
             )
             for arm, mixers in self.arms(config).items()
         ]
