@@ -1,0 +1,44 @@
+"""The docs' tables come from the committed rows, and a command makes both."""
+
+import re
+
+import pandas as pd
+import pytest
+
+from benchmarks import results
+
+ENTRIES = results.entries()
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_the_page_shows_the_committed_rows_and_valid_commands(name):
+    page, entry = (results.DOCS / "results.md").read_text(), ENTRIES[name]
+    (block,) = re.findall(f"(?s)<!-- {name} -->.*?<!-- end -->", page)
+    assert re.findall(r"^statelab run (.*)", block, re.MULTILINE) == entry["runs"]
+    assert all(results.workdir_of(run).startswith("runs/") for run in entry["runs"])
+    rows = pd.read_csv(results.DOCS / f"results/{name}.csv")
+    assert all(results.pivot(rows, **spec) in block for spec in entry.get("tables", ()))
+
+
+def test_a_dead_seed_stays_in_a_table():
+    rows = pd.DataFrame({"arm": "a", "N": [1, 1, 2000, 2000], "value": [0.5, 1, 0.25, None]})
+    table = results.pivot(rows, "Error", "N > 0", "arm", "N", of="mean")
+    assert table == "| Error | 1 | 2,000 |\n| --- | --- | --- |\n| `a` | 0.750 | nan |"
+
+
+def test_regenerating_replaces_one_block_and_writes_its_rows_and_figure(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("results", "figures"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "results/runs.toml").write_text(
+        '[built]\nruns = ["construction --preset smoke --seeds 0"]\n'
+        'metrics = ["state_bytes"]\nfigures = { held = "memory" }'
+    )
+    page = tmp_path / "results.md"
+    page.write_text("Before\n<!-- built -->\nstale\n<!-- end -->\n<!-- other -->\n<!-- end -->")
+    results.regenerate("built", tmp_path)
+    text = page.read_text()
+    assert text.startswith("Before\n") and text.endswith("<!-- other -->\n<!-- end -->")
+    assert "| Exact | Supported |" in text and "stale" not in text
+    assert pd.read_csv(tmp_path / "results/built.csv")["value"].tolist() == [100, 100]
+    assert (tmp_path / "figures/held.png").read_bytes().startswith(b"\x89PNG")
