@@ -97,10 +97,9 @@ def pivot(
 
 def _method(name: str, rows: pd.DataFrame, workdirs: Sequence[str]) -> str:
     versions = {Workdir(workdir).manifest().versions["jax"] for workdir in workdirs}
-    return (
-        f"Seeds {rows['seed'].min()} to {rows['seed'].max()}, JAX {', '.join(sorted(versions))}. "
-        f"[Each seed's rows](results/{name}.csv)."
-    )
+    first, last = rows["seed"].min(), rows["seed"].max()
+    seeds = f"Seed {first}" if first == last else f"Seeds {first} to {last}"
+    return f"{seeds}, JAX {', '.join(sorted(versions))}. [Each seed's rows](results/{name}.csv)."
 
 
 def _claims(report: Report, pattern: str) -> str:

@@ -146,9 +146,6 @@ def test_snippets_start_with_every_texts_beginning_and_never_repeat(modules, tin
         ({"models": "{}/gpt2", "corpus": "{}/nowhere"}, "nowhere does not exist"),
         ({"models": " , "}, "at least one"),
         ({"retrieval.depths": "0.5,2"}, "retrieval.depths must be a number from 0.0 to 1.0"),
-            {"retrieval.depths must be a number from 0.0 to 1.0": "0.5,2"},
-            "retrieval.depths takes numbers from 0 to 1",
-        ),
         ({"retrieval.loads": "64"}, "no load fits"),
     ],
 )
