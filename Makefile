@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-.PHONY: run test lint notebooks notebooks-colab results
+.PHONY: run test lint notebooks notebooks-colab results pod
 
 run: .venv/.synced
 	$(BIN)/statelab run ncr $(ARGS)
@@ -19,6 +19,9 @@ lint: .venv/.synced
 
 results: .venv/.synced
 	$(BIN)/python -m benchmarks.results $(ARGS)
+
+pod: .venv/.synced
+	$(BIN)/python -m benchmarks.pod $(ARGS)
 
 # Executes copies of the notebooks, beside no earlier runs, and leaves them there with their outputs.
 EXECUTE = rm -rf .notebook_cache && cp -r notebooks .notebook_cache && rm -rf .notebook_cache/runs \

@@ -35,23 +35,23 @@ def time_step(request: Request, seeds: int, budget: float) -> Timing:
     """The median of five calls, or of as few as one where they outlast `budget` seconds."""
     import jax
 
-    from statelab.launch import devices
     from statelab.launch.compiled import CompiledCell
     from statelab.launch.monitor import Monitor
     from statelab.launch.plan import make_plan
+    from statelab.launch.startup import jax_started
 
     job = make_plan(request).jobs[0]
-    devices.prepare(seeds, job.cell.recipe.batch, cluster=None)
-    cell = CompiledCell(job.cell, seeds, request.group, Monitor())
-    states, _ = cell.advance(cell.start(range(cell.size)), cell.task, 0, 1)
-    step, count, spent, times = 1, 1, 0.0, []
-    while len(times) < 5 and (spent < budget or not times):
-        states, seconds = cell.advance(states, cell.task, step, step + count)
-        step, spent = step + count, spent + seconds
-        if seconds < budget / 10:
-            count *= 2
-        else:
-            times.append(1000 * seconds / count)
+    with jax_started(seeds, job.cell.recipe.batch):
+        cell = CompiledCell(job.cell, seeds, request.group, Monitor(), job.precision)
+        states, _ = cell.advance(cell.start(range(cell.size)), cell.task, 0, 1)
+        step, count, spent, times = 1, 1, 0.0, []
+        while len(times) < 5 and (spent < budget or not times):
+            states, seconds = cell.advance(states, cell.task, step, step + count)
+            step, spent = step + count, spent + seconds
+            if seconds < budget / 10:
+                count *= 2
+            else:
+                times.append(1000 * seconds / count)
     shape = " × ".join(map(str, cell.program.mesh.shape.values()))
     mesh, groups = f"{shape} {jax.devices()[0].device_kind}", math.ceil(seeds / cell.size)
     return Timing(job.entry.name, seeds, mesh, cell.steps, groups, statistics.median(times))

@@ -7,6 +7,12 @@ import pytest
 import submitit  # noqa: F401  Imported later, it would have absl close the stream that pytest reads.
 from jax._src import compiler
 
+from benchmarks.pod.bucket import Bucket
+from ssm_hybrid.scan.backend import planned_for
+
+# Before any storage client is imported: each gs:// path of every test is on loopback.
+BUCKET = Bucket()
+os.environ.update(BUCKET.environment)
 jax.config.update("jax_num_cpu_devices", 8)
 
 
@@ -17,6 +23,20 @@ def compilation_cache(tmp_path_factory):
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(shared / "cache"))
+        yield
+
+
+@pytest.fixture
+def bucket():
+    """The emulator behind gs://bucket, emptied."""
+    BUCKET.empty()
+    return BUCKET
+
+
+@pytest.fixture(scope="module")
+def accelerator_plans():
+    """A module's programs take the branches that they would on an accelerator."""
+    with planned_for("tpu"):
         yield
 
 

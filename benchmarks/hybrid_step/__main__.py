@@ -12,11 +12,11 @@ import numpy as np
 
 from benchmarks.hybrid_step.plain_torch import training_step
 from benchmarks.timing import median_ms
-from statelab.launch import devices
 from statelab.launch.compiled import CompiledCell
 from statelab.launch.monitor import Monitor
 from statelab.launch.plan import make_plan
 from statelab.launch.request import Request
+from statelab.launch.startup import jax_started
 from statelab.launch.study import Cell
 from statelab.launch.terminal import print_table
 
@@ -27,7 +27,7 @@ STEPS_A_CALL = 8  # the trainer's calls last about a second
 def compare(cell: Cell, seeds: int, rounds: int) -> list[str]:
     ours = CompiledCell(cell, seeds, None, Monitor())
     held, steps = [ours.start(range(ours.size))], itertools.count(0, STEPS_A_CALL)
-    variables = jax.tree.map(lambda x: x[0], devices.to_host(held[0].variables))
+    variables = ours.lanes.to_host(held[0].variables, [0])[0]
     batch = jax.vmap(cell.task.sample)(jax.random.split(jax.random.key(0), cell.recipe.batch))
     logits = cell.task.predict(jax.jit(functools.partial(cell.model.apply, variables)), batch)
     jobs = {chunk: training_step(cell.model, variables["params"], batch, chunk) for chunk in CHUNKS}
@@ -50,8 +50,8 @@ def compare(cell: Cell, seeds: int, rounds: int) -> list[str]:
 @click.option("--rounds", default=3)
 def main(arms: str, seeds: int, rounds: int) -> None:
     jobs = make_plan(Request("s5", "paper", arms=arms)).jobs
-    devices.prepare(seeds, jobs[0].cell.recipe.batch, cluster=None)
-    rows = [compare(job.cell, seeds, rounds) for job in jobs]
+    with jax_started(seeds, jobs[0].cell.recipe.batch):
+        rows = [compare(job.cell, seeds, rounds) for job in jobs]
     print_table(["Arm", "Ours, ms a step and seed", "PyTorch (its best chunk)", "Lead"], rows)
 
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ssm_hybrid.scan.backend import on_cpu
+
 # Above this size, matrix products beat the scalar work of substitution.
 _SUBSTITUTION_LIMIT = 16
 
@@ -79,7 +81,7 @@ def _pad(x: jax.Array, rows: int, columns: int) -> jax.Array:
 def _transposing_pays(a: jax.Array) -> bool:
     """XLA's CPU kernel for aᵀ b is slow to start, so a small `a` is better transposed first."""
     rows, columns = a.shape[-2:]
-    return jax.default_backend() == "cpu" and rows > 1 and rows * columns <= 2048
+    return on_cpu() and rows > 1 and rows * columns <= 2048
 
 
 def _transposed(a: jax.Array) -> jax.Array:

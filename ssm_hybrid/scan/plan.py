@@ -5,7 +5,7 @@ import math
 import numbers
 from typing import Literal, get_args
 
-import jax
+from ssm_hybrid.scan.backend import on_cpu
 
 Method = Literal["sequential", "associative"]
 
@@ -34,7 +34,7 @@ def check_choices(method: Method | None, chunk_size: int | None = None) -> None:
 
 def affine_method(method: Method | None) -> Method:
     """A CPU has too few cores to repay the extra arithmetic of a parallel scan."""
-    return method or ("sequential" if jax.default_backend() == "cpu" else "associative")
+    return method or ("sequential" if on_cpu() else "associative")
 
 
 def attention_plan(
@@ -47,7 +47,7 @@ def attention_plan(
     """The plan for `length` tokens that each make `factors` updates to a state [B, H, K, V]."""
     batch, heads, key_size, value_size = state_shape
     width = math.isqrt(key_size * value_size)
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         # Work inside a chunk grows with its size, and work on the state shrinks. Few heads need
         # longer chunks, to spread the fixed cost of starting each operation.
         updates = 64 if width > 96 else 32 if width > 32 or batch * heads <= 4 else 16
@@ -68,7 +68,7 @@ def stateless_plan(state_shape: tuple[int, ...], length: int, factors: int) -> P
     """The plan for a sequence short enough that one chunk with no state is the faster way."""
     batch, heads, key_size, value_size = state_shape
     updates, width = length * factors, math.isqrt(key_size * value_size)
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return Plan("sequential", batch, length) if length > 1 and updates <= 64 else None
     if length == 1 or updates > 48 or key_size * value_size <= _TINY_STATE:
         return None

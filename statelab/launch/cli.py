@@ -59,7 +59,7 @@ def run(
     """Train, measure and judge STUDY, a name or a Python file. Run it again to resume."""
     import jax
 
-    from statelab.launch.devices import Cluster
+    from statelab.launch.processes import Cluster
     from statelab.launch.running import execute
 
     named = coordinator, processes, process_id
@@ -68,14 +68,10 @@ def run(
     try:
         with on_stop_signal(_stop_now):
             execute(request, Cluster(*named) if distributed or coordinator else None)
-    except (InputError, Preempted):
-        raise
-    except Exception as error:
+    except jax.errors.JaxRuntimeError as error:  # any other error, the processes share
         if not jax.distributed.is_initialized():
             raise
-        logging.getLogger("statelab").error(
-            "%s", error, exc_info=not isinstance(error, OSError | jax.errors.JaxRuntimeError)
-        )
+        logging.getLogger("statelab").error("%s", error)
         note("statelab: this process or a peer has failed; run the same command to resume")
         os._exit(1)  # an orderly exit would wait for the dead peer
 

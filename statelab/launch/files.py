@@ -1,14 +1,24 @@
 """Files that are whole or absent, whenever the process dies."""
 
 import contextlib
+import functools
 import json
+import math
 import os
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from etils import epath
 
 from statelab.launch.errors import InputError
+
+REWRITE_SECONDS = 1.0  # a bucket refuses to write one object more often
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def is_remote(path: epath.PathLike) -> bool:
@@ -17,7 +27,10 @@ def is_remote(path: epath.PathLike) -> bool:
 
 def write_file(path: epath.Path, content: bytes) -> None:
     if is_remote(path):
+        last = _last_write(path)
+        time.sleep(max(0, last[0] + REWRITE_SECONDS - time.monotonic()))
         path.write_bytes(content)  # an object store shows an upload only once it is complete
+        last[0] = time.monotonic()
         return
     draft = Path(path.parent, f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -31,6 +44,17 @@ def write_file(path: epath.Path, content: bytes) -> None:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+
+
+@functools.lru_cache(4096)
+def _last_write(path: epath.Path) -> list[float]:
+    return [-math.inf]
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """An object store takes a round trip for each file."""
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(work, items))
 
 
 def to_json(content: Any) -> str:

@@ -8,13 +8,12 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from statelab.launch import checkpoints
-from statelab.launch.compiled import as_arrays
-from statelab.launch.config import Settings, flatten, unflatten
+from statelab.launch.config import Settings, flatten
 from statelab.launch.errors import InputError, require_known
-from statelab.launch.step import state_shapes
+from statelab.launch.step import as_arrays, state_shapes
 from statelab.launch.store import Manifest, Workdir
 from statelab.launch.studies import find_study, studies
-from statelab.launch.study import Cell, Study, Trained
+from statelab.launch.study import Cell, Study, Trained, config_for, preset_settings
 
 STUDY_COPY = "study.py"
 
@@ -50,7 +49,7 @@ def load(
     if not store.finished(entry, seed):
         raise InputError(f"seed {seed} of {entry.name} has not finished in {store.path}")
     study = study or study_of(store)
-    config = unflatten(settings_at(study, manifest, entry.point))
+    config = config_for(study, manifest.preset, settings_at(study, manifest, entry.point))
     for cell in study.cells(config):
         if (cell.arm, flatten(cell.conditions)) == (arm, entry.conditions):
             return open_seed(cell, config, seed, store.folder(entry, seed))
@@ -59,7 +58,7 @@ def load(
 
 def settings_at(study: Study, manifest: Manifest, point: Settings) -> Settings:
     """The preset fills in any keys that are newer than the workdir."""
-    return flatten(study.config(manifest.preset)) | manifest.config | point
+    return preset_settings(study, manifest.preset) | manifest.config | point
 
 
 def study_of(workdir: Workdir) -> Study:

@@ -4,9 +4,8 @@ import collections
 import contextlib
 import io
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 
-import jax
 import numpy as np
 from etils import epath
 from rich import progress
@@ -14,12 +13,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from statelab.launch import devices
 from statelab.launch.files import write_file, write_json
-from statelab.launch.step import State, loss_curve
+from statelab.launch.processes import is_leader
 from statelab.launch.terminal import note, stderr
-
-PUBLISH_SECONDS = 10.0
 
 
 class Monitor:
@@ -35,10 +31,10 @@ class Monitor:
 
     @contextlib.contextmanager
     def group(
-        self, folders: Mapping[int, epath.Path], first: int, steps: int
-    ) -> Iterator[Callable[[int, State, bool, bool], None]]:
-        """Yields what to call after each compiled call."""
-        leading = jax.process_index() == 0
+        self, seeds: int, first: int, steps: int
+    ) -> Iterator[Callable[[int, Sequence[float], bool], None]]:
+        """Yields what to call with the step, each seed's loss, and whether a log wants a line."""
+        leading = is_leader()
         bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -49,29 +45,18 @@ class Monitor:
             disable=not leading or first == steps or not _animated(),
             refresh_per_second=2,
         )
-        label = f"{self.label} × {len(folders)}"
+        label = f"{self.label} × {seeds}"
         task = bar.add_task(label, total=steps, completed=first, loss=np.nan)
-        published = -np.inf
 
-        def show(step: int, states: State, saving: bool, stopped: bool) -> None:
-            nonlocal published
-            curves = [
-                loss_curve(states.loss_sum[index], states.loss_count[index], int(own), steps)
-                for index, own in enumerate(states.step[: len(folders)])
-            ]
-            loss = np.median(np.nan_to_num([curve[-1][1] for curve in curves], nan=np.inf))
+        def show(step: int, losses: Sequence[float], logging: bool) -> None:
+            loss = np.median(np.nan_to_num(losses, nan=np.inf))
             bar.update(task, completed=step, loss=loss)
-            if saving or time.monotonic() - published >= PUBLISH_SECONDS:
-                published = time.monotonic()
-                for index, folder in enumerate(folders.values()):
-                    if devices.is_mine(index):
-                        _publish(folder, curves[index], steps, bool(stopped))
-                if leading and not _animated():
-                    left = bar.tasks[0].time_remaining
-                    note(
-                        f"{label}: step {step}/{steps}, loss {loss:.3g}"
-                        + (f", {left:.0f} s left" if left else "")
-                    )
+            if logging and leading and not _animated():
+                left = bar.tasks[0].time_remaining
+                note(
+                    f"{label}: step {step}/{steps}, loss {loss:.3g}"
+                    + (f", {left:.0f} s left" if left else "")
+                )
 
         with contextlib.nullcontext() if bar.disable else bar:
             yield show
@@ -81,7 +66,7 @@ def _animated() -> bool:
     return stderr.is_terminal or stderr.is_jupyter
 
 
-def _publish(folder: epath.Path, curve: list[tuple[int, float]], steps: int, stopped: bool) -> None:
+def publish(folder: epath.Path, curve: list[tuple[int, float]], steps: int, stopped: bool) -> None:
     """Write a seed's progress, and its TensorBoard events whole, so that a resume repeats none."""
     now, (step, loss) = time.time(), curve[-1]
     write_json(

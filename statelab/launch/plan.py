@@ -4,18 +4,20 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from statelab.launch import config as settings_of
+from statelab.launch import precision
 from statelab.launch.config import Settings, flatten, unflatten
 from statelab.launch.config_file import read_config_file
 from statelab.launch.errors import InputError, require_known
 from statelab.launch.request import PRESETS, Request
-from statelab.launch.store import Entry, folder_name
+from statelab.launch.store import Entry, Manifest, folder_name
 from statelab.launch.studies import find_study
-from statelab.launch.study import Cell, Study
+from statelab.launch.study import Cell, Study, config_for, preset_settings
 
 MAX_POINTS = 10_000
 
@@ -27,6 +29,7 @@ class Job:
     entry: Entry
     cell: Cell
     config: ConfigDict
+    precision: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Plan:
     jobs: Sequence[Job]
     workdir: str
 
+    def manifest(self, request: Request) -> Manifest:
+        file = str(Path(request.study).resolve()) if request.study.endswith(".py") else None
+        entries = [job.entry for job in self.jobs]
+        return Manifest(self.study.name, file, request.preset, self.settings, entries)
+
 
 def make_plan(request: Request, study: Study | None = None) -> Plan:
     require_known("preset", request.preset, PRESETS)
@@ -43,7 +51,7 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
         raise InputError(f"--group must be at least 1, not {request.group}")
     seeds = None if request.seeds is None else settings_of.parse_seeds(request.seeds)
     study = study or find_study(request.study)
-    preset = flatten(study.config(request.preset))
+    preset = preset_settings(study, request.preset)
     study.config("paper")  # the report needs it, so a study without one should fail now
     settings, axes, given = _resolve(request, preset)
     derived = _rules_in_force(study.derived(request.preset), preset)
@@ -53,7 +61,7 @@ def make_plan(request: Request, study: Study | None = None) -> Plan:
     for values in itertools.product(*axes.values()):
         point = dict(zip(axes, values, strict=True))
         point |= {k: v for k, v in _derive(rules, settings | point).items() if v != usual[k]}
-        jobs += _jobs(study, settings | usual, point, seeds)
+        jobs += _jobs(study, request.preset, settings | usual, point, seeds)
     if request.arms is not None:
         arms = [arm.strip() for arm in request.arms.split(",")]
         for arm in arms:
@@ -104,15 +112,19 @@ def _resolve(request: Request, preset: Settings) -> tuple[Settings, dict[str, li
 
 
 def _jobs(
-    study: Study, settings: Settings, point: Settings, seeds: Sequence[int] | None
+    study: Study, preset: str, settings: Settings, point: Settings, seeds: Sequence[int] | None
 ) -> list[Job]:
-    config = unflatten(settings | point)
+    config = config_for(study, preset, settings | point)
+    products = (settings | point)[precision.SETTING]
+    require_known(precision.SETTING, products, precision.PRECISIONS)
     try:
         cells = study.with_data(study.cells(config), config)
     except ValueError as error:
         raise InputError(str(error)) from error
     if not cells:
         raise InputError(f"study {study.name!r} has no cells")
+    if products != precision.EXACT and not any(cell.recipe for cell in cells):
+        raise InputError(f"{precision.SETTING} is the trainer's, which {study.name!r} does not use")
     jobs: list[Job] = []
     for cell in cells:
         if cell.recipe:
@@ -126,7 +138,7 @@ def _jobs(
         )
         if any(job.entry.name == entry.name for job in jobs):
             raise InputError(f"study {study.name!r} has two cells named {entry.name!r}")
-        jobs.append(Job(entry, cell, config))
+        jobs.append(Job(entry, cell, config, products))
     return jobs
 
 

@@ -10,11 +10,11 @@ from ssm_hybrid.access import Access
 from ssm_hybrid.access.table import tabulate
 from statelab.launch.analysis.report import Report, build_report
 from statelab.launch.analysis.results import read_results
-from statelab.launch.config import flatten, unflatten
+from statelab.launch.config import flatten
 from statelab.launch.errors import InputError
 from statelab.launch.loading import settings_at, study_of
 from statelab.launch.store import OUTPUTS, Workdir, describe, folder_name, without_conditions
-from statelab.launch.study import Study
+from statelab.launch.study import Study, config_for, preset_settings
 
 
 def report(
@@ -59,7 +59,7 @@ def access_of_arms(study: Study, workdirs: Sequence[Workdir]) -> dict[str, Acces
         for point, entries in itertools.groupby(manifest.cells, lambda entry: entry.point):
             settings = settings_at(study, manifest, point)
             wanted = [(entry.arm, entry.conditions) for entry in entries]
-            for cell in study.cells(unflatten(settings)):
+            for cell in study.cells(config_for(study, manifest.preset, settings)):
                 conditions = flatten(cell.conditions)
                 if (cell.arm, conditions) in wanted and (access := study.access(cell)):
                     columns = conditions | without_conditions(settings, conditions)
@@ -75,8 +75,8 @@ def access_of_arms(study: Study, workdirs: Sequence[Workdir]) -> dict[str, Acces
 
 def _departures(study: Study, workdirs: Sequence[Workdir]) -> list[str]:
     """Each way in which the runs differ from the `paper` preset."""
-    paper = flatten(study.config("paper"))
-    cells = study.cells(unflatten(paper))
+    paper = preset_settings(study, "paper")
+    cells = study.cells(config_for(study, "paper", paper))
     registered = {cell.arm: len(cell.seeds) for cell in cells if not cell.optional}
     used: dict[str, list] = {key: [] for key in paper}
     seeds: dict[str, set[int]] = {arm: set() for arm in registered}

@@ -10,22 +10,23 @@ from typing import Any
 import jax
 from etils import epath
 
-from statelab.launch import devices
+from statelab.launch import devices, processes
 from statelab.launch.analysis import seals
 from statelab.launch.analysis.report import Report
 from statelab.launch.compiled import CompiledCell
 from statelab.launch.config import flatten
-from statelab.launch.devices import Cluster
 from statelab.launch.errors import InputError
 from statelab.launch.files import read_json, write_file, write_json
 from statelab.launch.loading import STUDY_COPY, open_seed
 from statelab.launch.lock import exclusive
 from statelab.launch.monitor import Monitor
 from statelab.launch.plan import Job, Plan, make_plan
+from statelab.launch.processes import Cluster
 from statelab.launch.reporting import write_report
 from statelab.launch.request import Request
 from statelab.launch.sizing import require_room
-from statelab.launch.store import SUMMARY, Manifest, Workdir
+from statelab.launch.startup import jax_started
+from statelab.launch.store import SUMMARY, Workdir
 from statelab.launch.study import Study
 from statelab.launch.terminal import note
 from statelab.launch.train import train
@@ -71,20 +72,24 @@ def execute(
     request: Request, cluster: Cluster | None = None, study: Study | None = None
 ) -> Report | None:
     began, plan, monitor = time.perf_counter(), make_plan(request, study), Monitor()
-    workdir = Workdir(plan.workdir)
+    workdir, preset = Workdir(plan.workdir), flatten(plan.study.config(request.preset))
+    most_seeds = max(len(job.entry.seeds) for job in plan.jobs)
     batch = max(job.cell.recipe.batch if job.cell.recipe else 1 for job in plan.jobs)
-    devices.prepare(max(len(job.entry.seeds) for job in plan.jobs), batch, cluster)
-    preset = flatten(plan.study.config(request.preset))
-    for job in plan.jobs:
-        require_room(job, preset)
-    with contextlib.ExitStack() as held:
-        pending = devices.on_leader(functools.partial(_claim, plan, request, workdir, held))
-        if not all(devices.from_each_process((workdir.path / "config.json").exists())):
+    with (
+        jax_started(most_seeds, batch, cluster),
+        contextlib.ExitStack() as held,
+        processes.in_lockstep(),  # so the others wait for the report, however long it takes
+    ):
+        available = devices.memory_per_device()
+        for job in plan.jobs:
+            require_room(job, preset, available)
+        pending = processes.on_leader(functools.partial(_claim, plan, request, workdir, held))
+        if not (workdir.path / "config.json").exists():
             raise InputError(f"{workdir.path} must be on storage that every process shares")
         for job, seeds in zip(plan.jobs, pending, strict=True):
             if seeds:
                 _complete(plan.study, job, seeds, workdir, request.group, monitor)
-        if jax.process_index() != 0:
+        if not processes.is_leader():
             return None
         report = write_report(plan.study, [workdir], workdir.path)
     phases = "".join(f", {seconds:.1f} s {phase}" for phase, seconds in monitor.seconds.items())
@@ -96,19 +101,17 @@ def execute(
 
 def _claim(plan: Plan, request: Request, workdir: Workdir, held: contextlib.ExitStack) -> list:
     """Lock the workdir and record the plan in it. Returns each job's unfinished seeds."""
-    file = str(Path(request.study).resolve()) if request.study.endswith(".py") else None
-    entries = [job.entry for job in plan.jobs]
-    wanted = Manifest(plan.study.name, file, request.preset, plan.settings, entries)
+    wanted = plan.manifest(request)
     workdir.merged(wanted)  # refuse another run's folder before adding even a lock file to it
     held.enter_context(exclusive(workdir.path))
     workdir.save(workdir.merged(wanted))
-    if file:
+    if file := wanted.study_file:
         copy, code = workdir.path / "cells" / STUDY_COPY, Path(file).read_bytes()
         if not copy.exists() or not workdir.started():
             write_file(copy, code)
         elif copy.read_bytes() != code:
             note(f"{file} differs from {copy}, which began this workdir; finished seeds are kept.")
-    return [[seed for seed in e.seeds if not workdir.finished(e, seed)] for e in entries]
+    return [workdir.seeds(entry, finished=False) for entry in wanted.cells]
 
 
 def _complete(
@@ -123,19 +126,18 @@ def _complete(
     monitor.label = job.entry.name
     # All of a cell trains before any of it is measured, so a resumed run forms the same groups.
     if job.cell.recipe:
-        train(CompiledCell(job.cell, len(seeds), group, monitor), folders)
+        train(CompiledCell(job.cell, len(seeds), group, monitor, job.precision), folders)
+    for seed in seeds[jax.process_index() :: jax.process_count()]:
+        with monitor.timing("measuring"):
+            _measure(study, job, seed, folders[seed])
+    processes.wait_for_all()
 
-    def measure_mine() -> None:
-        for index, (seed, folder) in enumerate(folders.items()):
-            if not devices.is_mine(index):
-                continue
-            with monitor.timing("measuring"):
-                trained = open_seed(job.cell, job.config, seed, folder)
-                if (prediction := study.predict(trained)) is not None:
-                    seals.seal(folder / "seal.json", prediction, trained.fingerprint)
-                rows = [{**row, "value": float(row["value"])} for row in study.measure(trained)]
-            summary = read_json(folder / SUMMARY) if job.cell.recipe else {"rows": [], "loss": []}
-            result = {"rows": summary["rows"] + rows, "loss": summary["loss"]}
-            write_json(folder / "result.json", result | {"sealed": prediction is not None})
 
-    devices.together(measure_mine)
+def _measure(study: Study, job: Job, seed: int, folder: epath.Path) -> None:
+    trained = open_seed(job.cell, job.config, seed, folder)
+    if (prediction := study.predict(trained)) is not None:
+        seals.seal(folder / "seal.json", prediction, trained.fingerprint)
+    rows = [{**row, "value": float(row["value"])} for row in study.measure(trained)]
+    summary = read_json(folder / SUMMARY) if job.cell.recipe else {"rows": [], "loss": []}
+    result = {"rows": summary["rows"] + rows, "loss": summary["loss"]}
+    write_json(folder / "result.json", result | {"sealed": prediction is not None})

@@ -4,25 +4,25 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import humanize
 import jax
 
-from statelab.launch import devices
-from statelab.launch.compiled import as_arrays
 from statelab.launch.config import Settings, flatten
 from statelab.launch.errors import InputError
+from statelab.launch.grouping import readable
 from statelab.launch.plan import Job
-from statelab.launch.step import size_of, state_shapes
+from statelab.launch.step import as_arrays, size_of, state_shapes
 from statelab.tasks.base import Task
 
+KEY_BYTES = 8
 
-def require_room(job: Job, preset: Settings) -> None:
+
+def require_room(job: Job, preset: Settings, available: float) -> None:
     """These are lower bounds, from shapes alone. The compiler's own count comes later."""
     cell = job.cell
     training, measuring = _raised(job, preset, "train", "task", "model"), _raised(job, preset)
     if not (measuring and cell.model and cell.task and cell.recipe):
         return  # tracing takes a second, and a preset's own sizes are modest
-    model, available = cell.model, devices.memory_per_device()
+    model = cell.model
     state = state_shapes(model, *as_arrays((cell.task, cell.recipe)))
 
     def largest_product(task: Task) -> int:
@@ -31,12 +31,13 @@ def require_room(job: Job, preset: Settings) -> None:
 
         return max(_products(jax.make_jaxpr(predict)(state.variables, _example(task))), default=0)
 
-    batch = size_of(_example(cell.task)) * cell.recipe.batch // jax.device_count()
+    # Examples can be drawn one at a time, from the whole batch's keys.
+    batch = size_of(_example(cell.task)) + KEY_BYTES * cell.recipe.batch
     needs = [("train", size_of(state) + batch + largest_product(cell.task), training)]
     needs += [("be measured", largest_product(task), measuring) for task in cell.measured_on]
     for purpose, needed, settings in needs:
         if needed > available and settings:
-            least, most = (humanize.naturalsize(n, binary=True) for n in (needed, available))
+            least, most = readable(needed), readable(available)
             raise InputError(
                 f"a seed of {cell.arm} needs over {least} to {purpose}, on a device that can give "
                 f"{most}; lower {' or '.join(settings)}"

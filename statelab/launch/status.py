@@ -2,11 +2,10 @@
 
 import dataclasses
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
 
-from statelab.launch.files import read_json
+from statelab.launch.files import in_parallel, read_json
 from statelab.launch.store import Entry, Workdir, each_seed
 
 QUIET_SECONDS = 120
@@ -25,8 +24,7 @@ class SeedStatus:
 def status(workdir: epath.PathLike) -> list[SeedStatus]:
     """One line for each seed of a running, stopped or finished sweep."""
     store = Workdir(workdir)
-    with ThreadPoolExecutor(16) as pool:  # an object store takes a round trip for each file
-        return list(pool.map(lambda slot: _status(store, *slot), each_seed(store.manifest().cells)))
+    return in_parallel(lambda slot: _status(store, *slot), each_seed(store.manifest().cells))
 
 
 def _status(store: Workdir, entry: Entry, seed: int) -> SeedStatus:

@@ -15,13 +15,14 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from statelab.launch.errors import InputError
+from statelab.launch.grouping import divisor_up_to
 from statelab.launch.keys import derive_key
+from statelab.launch.precision import EXACT
 from statelab.launch.recipe import Recipe
 from statelab.tasks.base import Task
 
 HISTORY = 200  # points of the loss curve
 VALIDATION_EXAMPLES = 1024
-SLICE_BYTES = 24 * 2**20
 
 
 class State(NamedTuple):
@@ -40,10 +41,10 @@ def steps_per_point(steps: Any) -> Any:
     return (steps + HISTORY - 1) // HISTORY
 
 
-def loss_curve(sums: Any, counts: Any, step: int, steps: int) -> list[tuple[int, float]]:
-    """(step, mean loss) for each stretch begun by `step`; NaN where every step was skipped."""
-    width = steps_per_point(steps)
-    means = np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
+def loss_curve(state: State, steps: int) -> list[tuple[int, float]]:
+    """(step, mean loss) for each stretch that a seed has begun; NaN if it skipped all of one."""
+    width, step, counts = steps_per_point(steps), int(state.step), np.asarray(state.loss_count)
+    means = np.where(counts > 0, np.asarray(state.loss_sum) / np.maximum(counts, 1), np.nan)
     return [(min(at + width, step), float(means[at // width])) for at in range(0, step, width)]
 
 
@@ -53,6 +54,9 @@ class Program:
 
     model: nn.Module
     mesh: Mesh
+    examples: int  # the most of a seed's batch that a device takes at once
+    precision: str = EXACT  # of the model's products in a step; data and optimiser stay exact
+    slice_bytes: int | None = None  # fewer examples still, if their activations outgrow this
 
     def start(self, seeds: Array, task: Task, recipe: Recipe) -> State:
         return self._over_seeds(functools.partial(initial_state, self.model), seeds, task, recipe)
@@ -74,10 +78,12 @@ class Program:
             keys = jax.random.split(derive_key(state.seed, "validate"), VALIDATION_EXAMPLES)
 
             def loss(key: Array) -> Array:
-                return self._loss(state.variables, task, jax.vmap(task.sample)(key[None]))
+                return mean_loss(
+                    self.model, task, state.variables, jax.vmap(task.sample)(key[None])
+                )
 
             # No more at once than in a training step, which is known to fit.
-            at_once = 1 << ((recipe.batch // self.mesh.shape["data"]).bit_length() - 1)
+            at_once = 1 << (self.examples.bit_length() - 1)
             return lax.map(loss, keys, batch_size=min(at_once, VALIDATION_EXAMPLES)).mean()
 
         return self._over_seeds(run, states, task, recipe)
@@ -91,45 +97,51 @@ class Program:
             return jax.tree.map(lambda x: x[None], alone)
 
         # Unchecked, so that users' models need not mark which of their values vary by device.
-        return jax.shard_map(
+        sharded = jax.shard_map(
             on_device,
             mesh=self.mesh,
             in_specs=(P("seed"), P()),
             out_specs=P("seed"),
             check_vma=False,
-        )(stacked, shared)
+        )
+        with jax.default_matmul_precision(EXACT):
+            return sharded(stacked, shared)
 
-    def _loss(self, variables: Any, task: Task, batch: Any) -> Array:
-        loss = task.loss(task.predict(functools.partial(self.model.apply, variables), batch), batch)
-        if jnp.ndim(loss):
-            raise InputError(f"a task's loss must be a scalar, not of shape {jnp.shape(loss)}")
-        return loss
+    def _gradient(self, variables: Any, task: Task, keys: Array) -> tuple[Array, Any]:
+        """The mean loss and gradient, accumulated over slices of the batch if need be."""
 
-    def _gradient(self, variables: Any, task: Task, batch: Any) -> tuple[Array, Any]:
-        """A CPU takes a large batch in slices whose activations stay in its cache."""
+        def of(keys: Array) -> tuple[Array, Any]:
+            def loss(params: Any) -> Array:
+                return mean_loss(self.model, task, {**variables, "params": params}, batch)
 
-        def loss(params: Any, batch: Any) -> Array:
-            return self._loss({**variables, "params": params}, task, batch)
+            batch = jax.vmap(task.sample)(keys)
+            with jax.default_matmul_precision(self.precision):
+                return jax.value_and_grad(loss)(variables["params"])
 
-        params = variables["params"]
-        slices = _slices(loss, params, batch) if jax.default_backend() == "cpu" else 1
+        slices = len(keys) // self._slice(variables, task, len(keys))
         if slices == 1:
-            return jax.value_and_grad(loss)(params, batch)
+            return of(keys)
 
-        def add(mean: Any, part: Any) -> tuple[Any, None]:
-            return optax.tree.add_scale(
-                mean, 1 / slices, jax.value_and_grad(loss)(params, part)
-            ), None
+        def add(mean: Any, keys: Array) -> tuple[Any, None]:
+            return optax.tree.add_scale(mean, 1 / slices, of(keys)), None
 
-        parts = jax.tree.map(lambda x: x.reshape(slices, -1, *x.shape[1:]), batch)
-        return lax.scan(add, (jnp.zeros(()), optax.tree.zeros_like(params)), parts)[0]
+        zeros = jnp.zeros(()), optax.tree.zeros_like(variables["params"])
+        return lax.scan(add, zeros, keys.reshape(slices, -1))[0]
+
+    def _slice(self, variables: Any, task: Task, batch: int) -> int:
+        if self.slice_bytes is None:
+            return self.examples
+        # Where the weights are large, adding up their gradients would cost more than slices save.
+        room = max(self.slice_bytes, 8 * (weights := size_of(variables["params"])))
+        most = room // max(1, kept_bytes(self.model, task, variables, 1) - weights)
+        return self.examples if self.examples <= 2 * most else divisor_up_to(most, batch)
 
     def _step(self, task: Task, recipe: Recipe, step: Array, state: State) -> State:
         shards = self.mesh.shape["data"]
         keys = jax.random.split(derive_key(state.seed, "train", step), recipe.batch)
-        batch = jax.vmap(task.sample)(keys.reshape(shards, -1)[lax.axis_index("data")])
+        keys = keys.reshape(shards, -1)[lax.axis_index("data")]
         params = state.variables["params"]
-        loss, grads = self._gradient(state.variables, task, batch)
+        loss, grads = self._gradient(state.variables, task, keys)
         if shards > 1:
             loss, grads = lax.pmean((loss, grads), "data")
         updates, optimizer = recipe.transformation(step).update(grads, state.optimizer, params)
@@ -155,15 +167,37 @@ def size_of(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def _slices(loss: Callable[[Any, Any], Array], params: Any, batch: Any) -> int:
-    """Into how many equal parts to cut the batch, from what one example's gradient must keep."""
-    examples, one = len(jax.tree.leaves(batch)[0]), jax.tree.map(lambda x: x[:1], batch)
-    kept = jax.eval_shape(lambda: jax.vjp(lambda p: loss(p, one), params)[1])
-    # Where the weights are large, adding up their gradients would cost more than slices save.
-    most = max(SLICE_BYTES, 8 * size_of(params)) // max(1, size_of(kept) - size_of(params))
-    if examples <= 2 * most:
-        return 1
-    return examples // max(n for n in range(1, max(1, most) + 1) if examples % n == 0)
+def as_arrays(tree: Any) -> Any:
+    """Python numbers become arrays of JAX's default types, without touching a device."""
+    return jax.tree.map(
+        lambda x: np.asarray(x, jax.dtypes.canonicalize_dtype(np.asarray(x).dtype)), tree
+    )
+
+
+def abstract(tree: Any) -> tuple[Any, tuple]:
+    """A tree's structure and shapes, which can key a cache."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+def mean_loss(model: nn.Module, task: Task, variables: Any, batch: Any) -> Array:
+    loss = task.loss(task.predict(functools.partial(model.apply, variables), batch), batch)
+    if jnp.ndim(loss):
+        raise InputError(f"a task's loss must be a scalar, not of shape {jnp.shape(loss)}")
+    return loss
+
+
+def kept_bytes(model: nn.Module, task: Task, variables: Any, examples: int) -> int:
+    """What a gradient keeps from the forward pass: activations, and most of the parameters."""
+
+    def kept(task: Task, variables: Any) -> Any:
+        def loss(params: Any) -> Array:
+            return mean_loss(model, task, {**variables, "params": params}, batch)
+
+        batch = jax.vmap(task.sample)(jax.random.split(jax.random.key(0), examples))
+        return jax.vjp(loss, variables["params"])[1]
+
+    return size_of(jax.eval_shape(kept, task, variables))
 
 
 def initial_state(model: nn.Module, seed: Array, task: Task, recipe: Recipe) -> State:

@@ -8,13 +8,12 @@ import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import fsspec.config
 from etils import epath
 
 from statelab.launch.errors import InputError
-from statelab.launch.files import is_remote, read_json, write_json
+from statelab.launch.files import in_parallel, is_remote, read_json, write_json
 
-FORMAT = 1
+FORMAT = 2
 PACKAGES = ("statelab", "jax", "flax", "optax", "orbax-checkpoint")
 SUMMARY = "training.json"  # in a seed's folder, once it is trained
 OUTPUTS = ("cells", "results.csv", "verdict.json", "report.html", "figures")
@@ -72,16 +71,25 @@ class Manifest:
     format: int = FORMAT
 
 
+def require_plain_path(path: str) -> None:
+    if unsafe := set(path) & set("\\[*?"):
+        raise InputError(f"{path} holds {min(unsafe)}, which Orbax misreads in a path")
+
+
 class Workdir:
     def __init__(self, path: epath.PathLike) -> None:
         self.path = epath.Path(path).expanduser()
-        if is_remote(self.path):
-            # Other processes write here too, so a remembered listing would be wrong.
-            fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-        else:
+        if not is_remote(self.path):
             self.path = self.path.resolve()  # Orbax takes only absolute paths
-        if unsafe := set(self.path.as_posix()) & set("\\[*?"):
-            raise InputError(f"{self.path} holds {min(unsafe)}, which Orbax misreads in a path")
+        require_plain_path(self.path.as_posix())
+        if self.path.as_posix().startswith("gs://"):
+            try:
+                bucket = epath.backend.fsspec_backend.fs(self.path)
+            except ImportError as error:
+                raise InputError(f'{path} needs the gcs extra: pip install ".[gcs]"') from error
+            # Other processes write here too, so a remembered listing would be wrong.
+            bucket.dircache.use_listings_cache = False
+            bucket.invalidate_cache()
 
     def manifest(self) -> Manifest:
         file = self.path / "config.json"
@@ -90,12 +98,17 @@ class Workdir:
         saved = read_json(file)
         if not isinstance(saved, dict) or not {"format", "study", "cells"} <= saved.keys():
             raise InputError(f"{file} was not written by statelab")
+        if saved["format"] == 1:  # its files open as they are, and it had no such setting
+            saved |= {"format": 2, "config": {"train.precision": "highest"} | saved["config"]}
         if saved["format"] != FORMAT:
-            raise InputError(f"{file} has format {saved['format']}; this statelab reads {FORMAT}")
+            raise InputError(f"{file} has format {saved['format']}; statelab reads up to {FORMAT}")
         return Manifest(cells=[Entry(**cell) for cell in saved.pop("cells")], **saved)
 
-    def merged(self, wanted: Manifest) -> Manifest:
-        """The saved manifest with the wanted cells and seeds. It writes nothing."""
+    def merged(self, wanted: Manifest, unknown: tuple[str, ...] = ()) -> Manifest:
+        """The saved manifest with the wanted cells and seeds. It writes nothing.
+
+        Fields of a definition whose names end in one of `unknown` are not compared.
+        """
         if not (self.path / "config.json").exists():
             if taken := [name for name in OUTPUTS if (self.path / name).exists()]:
                 raise InputError(f"{self.path} is not a workdir, and already holds {taken[0]}")
@@ -107,14 +120,13 @@ class Workdir:
         self._require_same(*(swept | {"study": m.study} | m.config for m in (saved, wanted)))
         # What an earlier command left unfinished is withdrawn, unless this one asks for it again.
         cells = {
-            entry.name: dataclasses.replace(
-                entry, seeds=[s for s in entry.seeds if self.finished(entry, s)]
-            )
+            entry.name: dataclasses.replace(entry, seeds=self.seeds(entry, finished=True))
             for entry in saved.cells
         }
         for entry in wanted.cells:
             known = cells.get(entry.name, entry)
-            self._require_same(known.definition, entry.definition)
+            taken_as_saved = {k: v for k, v in known.definition.items() if k.endswith(unknown)}
+            self._require_same(known.definition, entry.definition | taken_as_saved)
             cells[entry.name] = dataclasses.replace(
                 known, seeds=sorted({*known.seeds, *entry.seeds})
             )
@@ -141,6 +153,10 @@ class Workdir:
 
     def finished(self, entry: Entry, seed: int) -> bool:
         return (self.folder(entry, seed) / "result.json").exists()
+
+    def seeds(self, entry: Entry, finished: bool) -> list[int]:
+        found = in_parallel(lambda seed: self.finished(entry, seed), entry.seeds)
+        return [seed for seed, done in zip(entry.seeds, found, strict=True) if done == finished]
 
 
 def each_seed(cells: Sequence[Entry]) -> Iterator[tuple[Entry, int]]:

@@ -15,9 +15,10 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from ssm_hybrid.access import Access, from_model
-from statelab.launch import checkpoints
+from statelab.launch import checkpoints, precision
 from statelab.launch.analysis import seals
 from statelab.launch.analysis.claims import Claim
+from statelab.launch.config import Settings, flatten, unflatten
 from statelab.launch.errors import InputError
 from statelab.launch.files import read_json
 from statelab.launch.keys import derive_key
@@ -63,11 +64,12 @@ class Trained:
     variables: Any = dataclasses.field(repr=False)
     folder: epath.Path
 
-    @property
+    @functools.cached_property
     def model(self) -> nn.Module:
+        """Its `apply` multiplies in full float32, on every backend."""
         if self.cell.model is None:
             raise TypeError(f"arm {self.cell.arm!r} has no model")
-        return self.cell.model
+        return precision.exact(self.cell.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.apply(self.variables, *args, **kwargs)
@@ -105,6 +107,7 @@ class Study(abc.ABC):
     compared: Sequence[str] = ()  # cells' conditions that `figures` gets together, not one by one
     # Values that the paper also ran, beside those of the `paper` preset.
     also_published: Mapping[str, Sequence[Any]] = types.MappingProxyType({})
+    data_keys: Sequence[str] = ()  # settings that may name a file or folder, which a launch ships
 
     @abc.abstractmethod
     def config(self, preset: str) -> ConfigDict:
@@ -126,6 +129,10 @@ class Study(abc.ABC):
         """Check any outside data before a run. A report needs only `cells`, and so no data."""
         return cells
 
+    def extras(self, config: ConfigDict) -> Sequence[str]:
+        """The extras of statelab that a run needs, such as "tfds". A launch installs them."""
+        return ()
+
     def predict(self, trained: Trained) -> Any:
         """A JSON prediction to seal before `measure` runs, or None."""
         return None
@@ -140,3 +147,15 @@ class Study(abc.ABC):
     def access(self, cell: Cell) -> Access | None:
         """What the cell's model can consult at query time, for the report's table."""
         return from_model(cell.model) if hasattr(cell.model, "empty") else None
+
+
+def preset_settings(study: Study, preset: str) -> Settings:
+    """The study's own settings, and the one that the trainer adds to every study's."""
+    own = flatten(study.config(preset))
+    return own | {precision.SETTING: own.get(precision.SETTING, precision.EXACT)}
+
+
+def config_for(study: Study, preset: str, settings: Settings) -> ConfigDict:
+    """A study sees only keys that it knows, since it may pass a whole section to a constructor."""
+    known = precision.SETTING in flatten(study.config(preset))
+    return unflatten({k: v for k, v in settings.items() if known or k != precision.SETTING})

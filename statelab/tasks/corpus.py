@@ -4,6 +4,7 @@ import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import fsspec
 from bs4 import UnicodeDammit
 
 # Left out of the standard library: other people's packages, tests, and generated tables.
@@ -13,8 +14,16 @@ _NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "e
 def documents(source: str = "") -> dict[str, str]:
     """The texts, by name, of a file, of a folder's files, or by default of the standard library.
 
-    Hidden files and empty ones are passed over. Every line ends in a plain newline.
+    It may be in a bucket. Hidden and empty files are passed over. Lines end in a plain newline.
     """
+    files = _in_bucket(source) if "://" in source else _on_disk(source)
+    texts = {name: text for name in sorted(files) if (text := decode(*files[name]))}
+    if not texts:
+        raise ValueError(f"{source} holds no text")
+    return texts
+
+
+def _on_disk(source: str) -> dict[str, tuple[bytes, object]]:
     root = Path(source or sysconfig.get_path("stdlib")).expanduser()
     if not root.exists():
         raise ValueError(f"{source} does not exist")
@@ -27,14 +36,17 @@ def documents(source: str = "") -> dict[str, str]:
         folders = (path for path in root.iterdir() if path.name not in _NOT_PROSE)
         found = (p.relative_to(root) for f in folders for p in (f, *f.rglob("*.py")))
         files = {p.as_posix(): root / p for p in found if _is_library_source(p)}
-    texts = {
-        name: text
-        for name in sorted(files)
-        if (text := decode(files[name].read_bytes(), files[name]))
-    }
-    if not texts:
-        raise ValueError(f"{root} holds no text")
-    return texts
+    return {name: (file.read_bytes(), file) for name, file in files.items()}
+
+
+def _in_bucket(source: str) -> dict[str, tuple[bytes, object]]:
+    store, root = fsspec.url_to_fs(source.rstrip("/"), use_listings_cache=False)
+    if not (found := store.find(root)):
+        raise ValueError(f"{source} does not exist")
+    inside = {path: path.removeprefix(root).lstrip("/") for path in found if path[-1] != "/"}
+    wanted = [path for path, name in inside.items() if not any(map(_is_hidden, name.split("/")))]
+    contents = store.cat_ranges(wanted, None, None, on_error="raise")
+    return {inside[path] or path: (c, path) for path, c in zip(wanted, contents, strict=True)}
 
 
 def prose(source: str = "") -> str:

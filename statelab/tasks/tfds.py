@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils import epath
 
 Examples = Callable[[], Iterator[dict[str, np.ndarray]]]
 
@@ -30,11 +31,11 @@ def _prepare(builder: Any) -> None:
 def open_text(dataset: str, field: str) -> dict[str, Any]:
     """Each split as a sequence of examples, read on demand.
 
-    `dataset` is the folder of a prepared one, or else a name, which is downloaded if need be.
+    `dataset` is a prepared one's folder, on disk or in a bucket, or else a name to download.
     """
-    tfds, folder = _library(), Path(dataset).expanduser()
+    tfds, folder = _library(), epath.Path(dataset).expanduser()
     try:
-        if folder.is_dir() or dataset.startswith(("/", ".", "~")):
+        if "://" in dataset or folder.is_dir() or dataset.startswith(("/", ".", "~")):
             builder = tfds.builder_from_directory(folder)
         else:
             builder = tfds.builder(dataset, try_gcs=False, file_format="array_record")

@@ -7,7 +7,7 @@ import pytest
 import submitit  # noqa: F401  (imported under CliRunner, its logging setup closes pytest's stderr)
 from click.testing import CliRunner
 
-from statelab.launch.clusters import tpu_vm
+from statelab.launch.clusters import tpu_supervisor
 from statelab.launch.clusters.command import launch
 from statelab.launch.studies import find_study
 
@@ -17,7 +17,7 @@ FAKES = Path(__file__).with_name("fakes")
 class FakeCluster:
     """Launches against the programs in fakes/, and reads what they recorded."""
 
-    awkward = "a  b 'c' \"d\" $HOME $$ $(JAX_PLATFORMS) `id` %j; \\n\n#é"
+    awkward = "a  b 'c' \"d\" $HOME $$ $(JAX_PLATFORMS) `id` %j; \n#é"
     python = str(FAKES / "python")
 
     def __init__(self, root):
@@ -27,8 +27,8 @@ class FakeCluster:
     def expect(self, **scenario):
         (self.root / "scenario.json").write_text(json.dumps(scenario))
 
-    def launch(self, *words, study="ncr"):
-        words = [study, "--preset=smoke", "--arms=ncr", "--seeds=0", *words]
+    def launch(self, *words, study="ncr", arm="ncr"):
+        words = [study, "--preset=smoke", f"--arms={arm}", "--seeds=0", *words]
         return CliRunner().invoke(launch, list(map(str, words)), catch_exceptions=False)
 
     def calls(self):
@@ -43,7 +43,7 @@ class FakeCluster:
 
 
 @pytest.fixture
-def cluster(tmp_path, monkeypatch):
+def cluster(tmp_path, monkeypatch, bucket):
     find_study("ncr")  # what it imports must not settle in the test's home
     for name in "cluster", "home":
         (tmp_path / name).mkdir()
@@ -54,5 +54,5 @@ def cluster(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     monkeypatch.setenv("PATH", f"{FAKES}:{Path(sys.executable).parent}:{os.environ['PATH']}")
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr(tpu_vm, "POLL_SECONDS", 0)
+    monkeypatch.setattr(tpu_supervisor, "POLL_SECONDS", 0)
     return FakeCluster(tmp_path / "cluster")

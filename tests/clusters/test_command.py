@@ -19,7 +19,9 @@ TPU_VM = f"--on=tpu-vm --zone=z {BUCKET}"
         ("--on=slurm --gpus=many", "COUNT"),
         ("--on=tpu-vm", "needs --tpu and --zone"),
         ("--on=tpu-vm --tpu=v6e-4 --zone=z", "gs://BUCKET"),
-        (f"{TPU_VM} --tpu=v5e-4", "v5litepod"),
+        (f"{TPU_VM} --tpu=v5-4", "v5litepod"),
+        (f"{TPU_VM} --tpu=v6e-4 --workdir=gs://bucket/a[1]", "Orbax misreads"),
+        (f"{TPU_VM} --tpu=v5e-4 model.width=65536", r"12\.8 GiB; lower model\.width"),
         (f"{TPU_VM} --tpu=tpu7x-8", "use --on gke"),
         (f"{TPU_VM} --tpu=v6e-4 --zone=a,b", "a,b"),
         (f"{TPU_VM} --tpu=v6e-4 --create-flag=--metadata=a=b", "would undo"),
@@ -31,15 +33,16 @@ TPU_VM = f"--on=tpu-vm --zone=z {BUCKET}"
     ],
 )
 def test_bad_input_is_refused_before_anything_is_launched(cluster, words, message):
-    with pytest.raises(InputError, match=message):
-        cluster.launch(*words.split())
+    for dry_run in ["--dry-run"], []:
+        with pytest.raises(InputError, match=message):
+            cluster.launch(*words.split(), *dry_run)
     assert not cluster.calls() and not cluster.runs() and not any(Path.cwd().iterdir())
 
 
-def test_too_much_for_a_configmap_is_refused(cluster, tmp_path):
-    (tmp_path / "table").write_bytes(os.urandom(2**20))
+def test_too_much_code_for_a_configmap_is_refused(cluster, tmp_path):
+    (tmp_path / "table.py").write_text(f"TABLE = {os.urandom(2**20).hex()!r}")
     with pytest.raises(InputError, match="1 MiB"):
-        cluster.launch("--on=gke", "--gpus=1", BUCKET, f"--include={tmp_path}/table")
+        cluster.launch("--on=gke", "--gpus=1", BUCKET, f"--include={tmp_path}/table.py")
 
 
 @pytest.mark.parametrize(

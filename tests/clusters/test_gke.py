@@ -48,6 +48,7 @@ def test_a_real_run_finishes_from_the_shipment_with_the_users_config(cluster, tm
         (["--tpu=v6e-8"], "tpu-v6e-slice", "2x4", 1, 8),
         (["--tpu=v6e-8", "--nodes=2"], "tpu-v6e-slice", "2x4", 2, 4),
         (["--tpu=v5litepod-32"], "tpu-v5-lite-podslice", "4x8", 8, 4),
+        (["--tpu=v5e-32"], "tpu-v5-lite-podslice", "4x8", 8, 4),
         (["--tpu=v4-16"], "tpu-v4-podslice", "2x2x2", 2, 4),
         (["--tpu=tpu7x-8"], "tpu7x", "2x2x1", 1, 4),
     ],
@@ -64,6 +65,13 @@ def test_a_slice_gets_one_pod_for_each_host(cluster, words, label, topology, pod
     assert job["parallelism"] == job["completions"] == pods
     assert pod["containers"][0]["resources"]["limits"] == {"google.com/tpu": chips}
     assert ("--distributed" in pod["containers"][0]["args"]) == (pods > 1)
+
+
+def test_several_tpu7x_hosts_select_their_placement_policy(cluster):
+    label = "cloud.google.com/placement-policy-name"
+    for words, policy in ([], "tpu7x-16-2x2x2-placement-policy"), ([f"--selector={label}=a"], "a"):
+        job = job_of(cluster.launch(*GKE, "--tpu=tpu7x-16", *words, "--dry-run").stdout)
+        assert job["template"]["spec"]["nodeSelector"][label] == policy
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from statelab.launch.clusters import shipment
+from statelab.launch.clusters import cloud, shipment
 from statelab.launch.clusters.shipment import Shipment
 from statelab.launch.errors import InputError
 from statelab.launch.plan import make_plan
@@ -51,9 +51,9 @@ def test_a_study_brings_only_the_neighbours_it_imports_or_names(tmp_path, monkey
     write(tmp_path, wanted | {"tokens.py": "", "lab_tools/unused.py": ""})
     request = Request(str(tmp_path / "mine.py"), preset="smoke")
     make_plan(request)
-    shipped = Shipment.gather(request, [str(tmp_path / "t.csv")])
+    shipped = Shipment.gather(request, [str(tmp_path / "t.csv")]).inlined()
     assert {n for n in shipped.files if n.startswith("user/")} == {f"user/{n}" for n in wanted}
-    assert shipped.arguments()[0] == "user/mine.py"
+    assert shipped.arguments()[0] == "mine.py"
 
 
 def test_two_files_of_one_name_are_refused(tmp_path):
@@ -64,9 +64,10 @@ def test_two_files_of_one_name_are_refused(tmp_path):
 
 @pytest.mark.parametrize(("extra", "other"), [("tpu", "cuda"), ("cuda", "tpu")])
 def test_requirements_hold_our_versions_and_the_right_accelerator(extra, other):
-    files = Shipment.gather(Request("ncr")).with_requirements(extra, ["einshape"]).files
+    request = Request("ncr", workdir="gs://bucket/run")
+    files = cloud.pack(Shipment.gather(request), make_plan(request), extra, ["einshape"], 0).files
     text = files["requirements.txt"].decode()
     (jax,) = [line for line in text.splitlines() if line.startswith(f"jax[{extra}")]
     assert f"=={importlib.metadata.version('jax')}" in jax
     assert "\ngcsfs" in text and text.endswith("\neinshape\n")
-    assert other not in text and "statelab" not in text
+    assert other not in text and "statelab" not in text and "tensorflow" not in text

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from statelab.launch.clusters import tpu_vm
+from statelab.launch.clusters import tpu_supervisor
 from statelab.launch.errors import InputError
 
 pytestmark = pytest.mark.skipif(not shutil.which("flock"), reason="TPU hosts run Linux")
@@ -13,7 +13,7 @@ TPU = ["--on=tpu-vm", "--tpu=v6e-16", "--zone=us-east5-b", "--workdir=gs://bucke
 
 
 def verbs(cluster):
-    return " ".join(call[4] for call in cluster.calls() if call[4] != "list")
+    return " ".join(call[4] for call in cluster.calls() if call[4] not in ("list", "describe"))
 
 
 def abandon(cluster):
@@ -30,7 +30,7 @@ def test_every_host_runs_the_shipped_code_as_the_dry_run_said(cluster):
 
     assert cluster.launch(*words).exit_code == 0
     distinct = dict.fromkeys(map(shlex.join, cluster.calls()))
-    assert printed.endswith("\n" + "\n".join(distinct) + "\n")
+    assert all(f"\n{command}\n" in printed for command in distinct)
     assert verbs(cluster) == "create scp ssh delete"
     for host in 0, 1:
         (run,) = cluster.runs(host)
@@ -48,6 +48,44 @@ def test_a_preempted_tpu_is_replaced_without_using_up_restarts(cluster):
     assert len(cluster.runs()) == 3
 
 
+@pytest.mark.parametrize(
+    ("scenario", "calls"),
+    [
+        ({"ssh": ["PREEMPTED"]}, "create scp ssh scp delete create scp ssh delete"),
+        ({"scp": ["STOPPING"]}, "create scp delete create scp ssh delete"),
+        ({"scp": ["REPAIRING"] * 20 + ["READY"]}, "create" + " scp" * 21 + " ssh delete"),
+        (
+            {"ssh": ["drop"], "scp": [None] + ["fail"] * 20},
+            "create scp ssh" + " scp" * 21 + " ssh delete",
+        ),
+        (
+            {"ssh": ["preempt"], "create": [None, "fail", "fail"], "delete": ["fail"]},
+            "create scp ssh delete delete create create create scp ssh delete",
+        ),
+        (
+            {"ssh": ["preempt"], "list": [None] * 5 + ["refuse"]},
+            "create scp ssh delete create delete create scp ssh delete",
+        ),
+    ],
+)
+def test_the_sweep_outlives_lost_nodes_and_failed_replacements(cluster, scenario, calls):
+    cluster.expect(gcloud=scenario)
+    assert cluster.launch(*TPU).exit_code == 0
+    assert verbs(cluster) == calls
+
+
+def test_hosts_that_crash_as_their_slice_is_preempted_are_replaced(cluster):
+    cluster.expect(gcloud={"describe": ["PREEMPTED"], "ssh": [None, "vanish"]}, exits=[1])
+    assert "kept failing" not in cluster.launch(*TPU, "--restarts=0").stderr
+    assert verbs(cluster) == "create scp ssh delete create scp ssh"
+
+
+def test_replacing_ends_at_its_limit(cluster, monkeypatch):
+    monkeypatch.setattr(tpu_supervisor, "REPLACEMENTS", 3)
+    cluster.expect(gcloud={"ssh": ["preempt"], "create": [None] + ["fail"] * 3})
+    assert "could not replace" in cluster.launch(*TPU).stderr
+
+
 def test_a_lost_connection_does_not_start_a_second_run(cluster):
     cluster.expect(gcloud={"ssh": ["drop"], "list": [None, "fail"]}, seconds=1.5)
     assert cluster.launch(*TPU).exit_code == 0
@@ -59,7 +97,7 @@ def test_a_lost_connection_does_not_start_a_second_run(cluster):
     ("scenario", "message", "runs"),
     [
         ({"exits": [1, 1, 1]}, "kept failing", 2),
-        ({"gcloud": {"scp": ["fail"] * 5}}, "over ssh", 0),
+        ({"gcloud": {"scp": ["fail"] * 15}}, "over ssh", 0),
         ({"gcloud": {"list": [None, "refuse"]}}, "request failed", 0),
         ({"gcloud": {"ssh": ["vanish"]}}, "was deleted", 0),
         ({"gcloud": {"create": ["fail"]}}, "could not create", 0),
@@ -86,7 +124,7 @@ def test_ctrl_c_deletes_the_tpu(cluster, monkeypatch):
         raise KeyboardInterrupt
 
     abandon(cluster)
-    monkeypatch.setattr(tpu_vm, "_supervise", interrupt)
+    monkeypatch.setattr(tpu_supervisor.Supervisor, "see_through", interrupt)
     assert cluster.launch(*TPU).exit_code == 1
     assert verbs(cluster) == "create delete"
 

@@ -1,8 +1,3 @@
-import atexit
-import os
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -10,6 +5,10 @@ import jax
 import numpy as np
 
 import statelab
+from benchmarks.pod import hosts
+from statelab.launch import train
+from statelab.launch.errors import Preempted
+from statelab.launch.saving import Saver
 
 TOY = str(Path(__file__).with_name("toy_study.py"))
 
@@ -27,40 +26,40 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def start(workdir, *words, devices=1, setup=""):
-    """`statelab run` on the toy study in a process of its own, which saves after every call."""
-    code = f"""
-from statelab.launch import cli, train
-train.CALL_SECONDS, train.SAVE_SECONDS = 0.02, 0
-{setup}
-cli.main()
+def _toy(workdir, words, setup):
+    """The toy study, in short calls, with a save after each."""
+    often = """
+from statelab.launch import processes, saving, train
+train.CALL_SECONDS, train.SAVE_SECONDS, processes.HEARTBEAT_SECONDS = 0.02, 0, 10
+saving.Saver.busy = lambda saver: saver.writing.result() is ...  # waits, and is never busy
 """
-    command = [sys.executable, "-c", code, "run", TOY, "--arms=narrow", f"--workdir={workdir}"]
-    process = subprocess.Popen(
-        [*command, *words],
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    atexit.register(process.kill)  # a failed test leaves nothing running
-    return process
+    return [TOY, "--arms=narrow", f"--workdir={workdir}", *words], often + setup
 
 
-def start_pair(workdir, *words, **options):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"]
-    return [start(workdir, *words, *cluster, f"--process-id={i}", **options) for i in (0, 1)]
+def start(workdir, *words, devices=1, setup=""):
+    return hosts.Host(*_toy(workdir, words, setup), devices)
+
+
+def start_pod(count, workdir, *words, devices=1, setup=""):
+    return hosts.start_pod(count, *_toy(workdir, words, setup), devices)
 
 
 def finish(process, code=0):
-    try:
-        output, _ = process.communicate(timeout=120)
-    finally:
-        process.kill()
-    assert process.returncode == code or (code is None and process.returncode), output
-    return output
+    return process.finish(code, seconds=240)
+
+
+def interrupt_after(monkeypatch, step):
+    """Save after every call, and stop once `step` has been saved for every seed."""
+    write = Saver.write
+
+    def write_then_stop(saver, states, reached, due):
+        write(saver, states, reached, due)
+        saver.writing.result()
+        if reached >= step:
+            raise Preempted
+
+    monkeypatch.setattr(train, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(Saver, "write", write_then_stop)
 
 
 def saved_steps(workdir, seed=0):
@@ -70,5 +69,5 @@ def saved_steps(workdir, seed=0):
 
 def wait_until(condition, process):
     while not condition():
-        assert process.poll() is None, process.communicate()[0]
+        assert process.poll() is None, process.output
         time.sleep(0.002)

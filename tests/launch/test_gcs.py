@@ -1,55 +1,61 @@
 """A gs:// workdir, against an emulator on loopback."""
 
-import socket
+import re
 
 import pytest
-from gcp_storage_emulator import server as gcs
+from etils import epath
 
-from tests.launch.helpers import finish, start
+import statelab
+from statelab.launch import lock
+from statelab.launch.errors import InputError, Preempted
+from tests.launch.helpers import finish, interrupt_after, parameters, run_toy, start_pod
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 WORKDIR = "gs://bucket/run"
+SEED = "run/cells/narrow,n=2/seed-0"
 
 
 @pytest.fixture
-def emulator(monkeypatch):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    server = gcs.create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
-    write_file = gcs.Response.write_file
-
-    def with_generation(response, *args, **kwargs):
-        response["x-goog-generation"] = "1"  # the real service sends this, and TensorStore needs it
-        write_file(response, *args, **kwargs)
-
-    monkeypatch.setattr(gcs.Response, "write_file", with_generation)
-    url = f"http://127.0.0.1:{port}"
-    # Each client library has its own setting for the address, and for skipping credentials.
-    for name, value in {
-        "STORAGE_EMULATOR_HOST": url,
-        "TENSORSTORE_GCS_HTTP_URL": url,
-        "TENSORSTORE_GCS_BACKEND": "gcs",
-        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
-        "FSSPEC_GCS_TOKEN": "anon",
-        "GCE_METADATA_HOST": f"127.0.0.1:{port}",
-        "GCE_METADATA_ROOT": f"127.0.0.1:{port}",
-        "GCE_METADATA_IP": f"127.0.0.1:{port}",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-    }.items():
-        monkeypatch.setenv(name, value)
-    server.start()
-    yield
-    server.stop()
+def half_done(bucket, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
+    with monkeypatch.context() as patch, pytest.raises(Preempted):
+        interrupt_after(patch, 9)
+        run_toy(WORKDIR, seeds=[0])
 
 
-def test_a_bucket_holds_a_resumable_run(emulator):
-    quick = "from statelab.launch import lock; lock.BEAT_SECONDS = 0.2\ntrain.SAVE_SECONDS = 60"
-    dies = f"""{quick}
-import os
-train.SAVE_SECONDS, save = 0, train._save
-train._save = lambda states, *rest: save(states, *rest) or states.step[0] >= 15 and os._exit(9)"""
-    finish(start(WORKDIR, "--seeds=0", setup=dies), 9)
-    assert "holds another config" in finish(start(WORKDIR, "train.lr=1", setup=quick), 2)
-    output = finish(start(WORKDIR, "--seeds=0", setup=quick))
-    assert "step 16/60" in output
-    assert f"Report: {WORKDIR}/report.html" in output
+def steps(bucket):
+    names = (re.search(r"checkpoints/(\d+)/.", name) for name in bucket.storage.objects["bucket"])
+    return sorted({int(name[1]) for name in names if name})
+
+
+def test_a_bucket_with_folder_placeholders_holds_a_resumable_run(half_done, bucket, clean, capsys):
+    reached = steps(bucket)[-1]
+    for folder in "run", "run/cells", SEED, f"{SEED}/checkpoints", f"{SEED}/checkpoints/{reached}":
+        placeholder = {"name": f"{folder}/", "bucket": "bucket", "size": "0", "generation": "1"}
+        bucket.storage.objects["bucket"][f"{folder}/"] = placeholder
+    with pytest.raises(InputError, match="holds another config"):
+        run_toy(WORKDIR, {"train.lr": 1})
+    assert str(run_toy(WORKDIR, seeds=[0]).path) == f"{WORKDIR}/report.html"
+    assert f"resuming seed 0 from step {reached}" in capsys.readouterr().err
+    assert steps(bucket) == [reached, 60]
+    assert parameters(WORKDIR, 0) == pytest.approx(parameters(clean, 0), abs=2e-5)
+
+
+def test_an_upload_that_was_cut_short_is_passed_over(half_done, bucket, caplog):
+    before, newest = steps(bucket)
+    for name in "files.json", "state/_METADATA":
+        epath.Path(f"gs://bucket/{SEED}/checkpoints/{newest}/{name}").unlink()
+    run_toy(WORKDIR, seeds=[0])
+    assert "is incomplete" in caplog.text and steps(bucket) == [before, 60]
+
+
+def test_two_processes_save_with_few_requests_and_never_rewrite_an_object_at_once(bucket):
+    rarely = "train.SAVE_SECONDS, train.PUBLISH_SECONDS = 60, 0"
+    for process in start_pod(2, WORKDIR, "--seeds=0-2", setup=rarely):
+        finish(process)
+    saving = [r for r in bucket.requests if "seed-0/checkpoints" in r]
+    assert 0 < max(n for n, r in enumerate(saving) if r.startswith(("POST", "PUT"))) < 15
+    assert all(len(times) == 1 for name, times in bucket.writes.items() if "checkpoints" in name)
+    assert len(bucket.writes[f"{SEED}/progress.json"]) > 1 and bucket.closest_writes() >= 1
+    assert {seed.state for seed in statelab.status(WORKDIR)} == {"done"}

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import time
 
@@ -9,7 +10,8 @@ import numpy as np
 import pytest
 
 import statelab
-from tests.launch.helpers import finish, parameters, saved_steps, start, start_pair, wait_until
+from benchmarks.pod import checks, hosts
+from tests.launch.helpers import TOY, finish, parameters, saved_steps, start, start_pod, wait_until
 
 KILLS = int(os.environ.get("STATELAB_TEST_KILLS", 4))
 # One step a call, so that a run lasts long enough to be interrupted.
@@ -74,7 +76,7 @@ train.CompiledCell._call = lambda *args: time.sleep(0.2) or call(*args)"""
 
 
 def test_two_processes_survive_sigterm_and_a_lost_peer(tmp_path, clean):
-    first, second = start_pair(tmp_path, *RUN, devices=2, setup=SLOW)
+    first, second = start_pod(2, tmp_path, *RUN, devices=2, setup=SLOW)
     wait_until(lambda: saved_steps(tmp_path), first)
     second.terminate()
     assert all("stopped and saved" in finish(process, 143) for process in (first, second))
@@ -82,7 +84,7 @@ def test_two_processes_survive_sigterm_and_a_lost_peer(tmp_path, clean):
 
     for victim in (0, 1):
         reached = saved_steps(tmp_path)[-1:]
-        pair = start_pair(tmp_path, *RUN, devices=2, setup=SLOW)
+        pair = start_pod(2, tmp_path, *RUN, devices=2, setup=SLOW)
         wait_until(lambda reached=reached: saved_steps(tmp_path)[-1:] > reached, pair[0])
         pair[victim].kill()
         finish(pair[victim], -signal.SIGKILL)
@@ -90,12 +92,68 @@ def test_two_processes_survive_sigterm_and_a_lost_peer(tmp_path, clean):
         message = finish(pair[1 - victim], None)
         assert "run the same command to resume" in message or "Terminating process" in message
 
-    for process in start_pair(tmp_path, *RUN, devices=2):
+    for process in start_pod(2, tmp_path, *RUN, devices=2, setup=hosts.REVERSED):
         finish(process)
     assert_agrees(tmp_path, clean, atol=2e-5)
 
 
 def test_a_batch_split_over_two_processes(tmp_path, clean):
-    for process in start_pair(tmp_path, *RUN, "--seeds=1"):
+    for process in start_pod(2, tmp_path, *RUN, "--seeds=1"):
         finish(process)
     np.testing.assert_allclose(parameters(tmp_path, 1), parameters(clean, 1), atol=2e-5)
+
+
+def test_two_arms_of_five_seeds_finish_on_three_processes_with_reversed_ids(tmp_path):
+    words = [TOY, "--seeds=0-4"]
+    finish(hosts.Host([*words, f"--workdir={tmp_path}/one"]))
+    pod = hosts.start_pod(3, [*words, f"--workdir={tmp_path}/pod"], hosts.REVERSED)
+    assert ["Report:" in finish(host) for host in pod] == [False, False, True]
+    assert len(list(tmp_path.glob("pod/cells/*/seed-*/result.json"))) == 10
+    assert checks.largest_gap(tmp_path / "pod", tmp_path / "one") < 2e-5
+
+
+def test_each_process_resumes_only_its_own_seeds_and_waits_out_a_long_report(tmp_path, clean):
+    first, second = start_pod(2, tmp_path, *RUN, "--seeds=0-3", setup=SLOW)
+    wait_until(lambda: saved_steps(tmp_path), first)
+    first.terminate()
+    assert all(finish(process, 143) for process in (first, second))
+    watched = """
+import functools, os, time, jax
+from statelab.launch import checkpoints, running
+os.environ["XLA_FLAGS"] = "--xla_cpu_collective_timeout_seconds=2"
+join = jax.distributed.initialize
+jax.distributed.initialize = functools.partial(join, shutdown_timeout_seconds=5)
+restore, report = checkpoints.restore, running.write_report
+def telling(folder, like):
+    os.write(1, f"<{folder.name}>".encode())
+    return restore(folder, like)
+checkpoints.restore = telling
+def slow_report(*args):
+    print("cache:", jax.config.jax_compilation_cache_dir)
+    return time.sleep(8) or report(*args)
+running.write_report = slow_report"""
+    outputs = list(map(finish, start_pod(2, tmp_path, *RUN, "--seeds=0-3", setup=watched)))
+    assert [sorted(re.findall(r"<seed-(\d)>", text)) for text in outputs] == [
+        ["0", "1"],
+        ["2", "3"],
+    ]
+    assert "cache: None" in outputs[0]  # one host's cache would hang the others' autotuning
+    assert_agrees(tmp_path, clean, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("place", "error", "code"),
+    [("checkpoints.arrays.write_tree", "OSError", 1), ("running.open_seed", "InputError", 2)],
+)
+def test_an_error_on_one_process_ends_all_alike(tmp_path, place, error, code):
+    failing = f"""
+import jax
+from statelab.launch import checkpoints, running
+from statelab.launch.errors import InputError
+def fail(*args, usual={place}):
+    if jax.process_index() == 1:
+        raise {error}("no luck here")
+    return usual(*args)
+{place} = fail"""
+    for process in start_pod(2, tmp_path, *RUN, setup=failing):  # three seeds share each batch
+        assert "no luck here" in finish(process, code)

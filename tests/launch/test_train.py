@@ -19,18 +19,13 @@ from statelab.launch.errors import InputError
 from statelab.launch.keys import derive_key
 from statelab.launch.monitor import Monitor
 from statelab.launch.recipe import Cosine, OneCycle
-from statelab.launch.step import Program, initial_state
-from statelab.launch.studies import find_study
-from statelab.launch.studies.sequence import SequenceStudy
-from statelab.tasks.cycle import KCycle
+from statelab.launch.startup import cpu_devices
+from statelab.launch.step import initial_state
 from tests.launch import toy_study
+from tests.launch.cells import every_arm, toy_cell
 from tests.launch.helpers import parameters, run_toy
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
-
-
-def toy_cell():
-    return toy_study.STUDY.cells(toy_study.STUDY.config("cpu"))[0]
 
 
 def test_training_matches_a_plain_optax_loop(tmp_path):
@@ -105,51 +100,6 @@ def test_schedules_match_pytorch(kind):
     np.testing.assert_allclose(np.transpose(got), want, rtol=1e-4)
 
 
-def test_a_batch_in_slices_trains_as_a_whole_one(tmp_path, monkeypatch):
-    run_toy(tmp_path / "whole", seeds=range(8))
-    compiled._compile.cache_clear()
-    monkeypatch.setattr("statelab.launch.step._slices", lambda *_: 4)
-    run_toy(tmp_path / "sliced", seeds=range(8))
-    compiled._compile.cache_clear()
-    whole, sliced = (parameters(tmp_path / name, 5) for name in ("whole", "sliced"))
-    assert 0 < np.abs(whole - sliced).max() < 2e-5
-
-
-def test_groups_shrink_to_fit_the_memory(monkeypatch):
-    cell = toy_cell()
-    whole = CompiledCell(cell, 32, None, Monitor())
-    needed = whole.memory(32)
-    monkeypatch.setattr(devices, "memory_per_device", lambda: int(0.7 * needed))
-    assert (whole.size, CompiledCell(cell, 32, None, Monitor()).size) == (32, 16)
-
-
-@pytest.mark.parametrize(
-    ("study", "overrides", "words"),
-    [
-        ("s5", {"model.width": 2**17, "train.steps": 9000}, r"to train.*; lower model\.width$"),
-        ("s5", {"train.batch": 2**31 - 8, "task.T": 4000}, r"lower task\.T or train\.batch$"),
-        ("s5", {"eval.lengths": (40, 2**22)}, r"attention .* measured.*; lower eval\.lengths$"),
-        ("conjunction", {"eval.far": ((2**22, 64),)}, r"hybrid .* measured.*; lower eval\.far$"),
-    ],
-)
-def test_a_config_too_large_is_refused_before_compiling(
-    study, overrides, words, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(compiled, "_compile", None)
-    monkeypatch.setattr(devices, "memory_per_device", lambda: 2**33)
-    arms = {"s5": "diagonal,attention", "conjunction": "hybrid"}[study]
-    with pytest.raises(InputError, match=words):
-        statelab.run(study, overrides, preset="smoke", arms=arms, workdir=tmp_path / "run")
-    assert not (tmp_path / "run").exists()
-
-
-def test_a_step_that_the_compiler_finds_too_large_leaves_the_workdir_usable(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"lower train\.batch"):
-        patch.setattr(devices, "memory_per_device", lambda: 100)
-        run_toy(tmp_path, {"train.lr": 0.5})
-    assert run_toy(tmp_path).verdicts[0]["verdict"] == "PASS"
-
-
 def test_a_diverged_seed_is_marked_kept_and_harmless(tmp_path):
     report = run_toy(tmp_path / "all", {"model.fragile": True}, seeds=range(8))
     values = report.rows.pivot(index="seed", columns="metric", values="value")
@@ -215,50 +165,8 @@ def test_mesh_shapes(seeds, batch, count, shape):
 
 def test_cpu_device_counts():
     cases = [(5, 2), (1, 2), (5, 4), (5, 16), (64, 16), (3, 1)]
-    assert [devices.cpu_devices(seeds, 32, cores) for seeds, cores in cases] == [2, 1, 3, 5, 16, 1]
-    assert [devices.cpu_devices(1, 256, cores) for cores in (2, 3, 4, 8)] == [2, 1, 4, 1]
-
-
-def every_arm():
-    """The arms of a sequence study become one model, with a layer for each kind of mixer."""
-    cells = {}
-    for study in map(find_study, statelab.studies()):
-        trained = [cell for cell in study.cells(study.config("smoke")) if cell.recipe]
-        if isinstance(study, SequenceStudy):
-            mixers = (mixer for cell in trained for mixer in cell.model.mixers)
-            kinds = {(type(m), bool(getattr(m, "window", None))): m for m in mixers}
-            model = trained[0].model.clone(mixers=kinds.values())
-            trained = [dataclasses.replace(trained[0], arm="all", model=model)]
-        elif study.name == "ncr-ablation":  # its arms are `ncr` under other settings
-            continue
-        for cell in trained:
-            cells.setdefault(
-                (cell.model, cell.task), pytest.param(cell, id=f"{study.name}-{cell.arm}")
-            )
-    return list(cells.values())
-
-
-@pytest.mark.parametrize("cell", every_arm())
-def test_every_step_lowers_for_accelerators_and_seeds_need_no_collective(cell, monkeypatch):
-    if hasattr(cell.task, "source"):  # a read on the host lowers only beside a real accelerator
-        monkeypatch.setattr(jax, "pure_callback", lambda _, x, *a, **k: jnp.zeros(x.shape, x.dtype))
-
-    def lowered(seeds, optimizer):
-        task, recipe = compiled.as_arrays(
-            (cell.task, cell.recipe.replace(optimizer=optimizer, batch=8))
-        )
-        program = Program(cell.model, devices.make_mesh(seeds, recipe.batch))
-        states = jax.eval_shape(program.start, np.arange(seeds, dtype=np.uint32), task, recipe)
-        export = jax.export.export(jax.jit(program.advance), platforms=["tpu", "cuda"])
-        return export(states, task, recipe, np.int32(0), np.int32(1)).mlir_module()
-
-    by_seed, by_batch = (
-        lowered(8, "soap" if isinstance(cell.task, KCycle) else "muon"),
-        lowered(1, "adam"),
-    )
-    assert "all_reduce" in by_batch
-    for word in ("all_reduce", "all_gather", "all_to_all", "collective_permute", "callback"):
-        assert word not in by_seed
+    assert [cpu_devices(seeds, 32, cores) for seeds, cores in cases] == [2, 1, 3, 5, 16, 1]
+    assert [cpu_devices(1, 256, cores) for cores in (2, 3, 4, 8)] == [2, 1, 4, 1]
 
 
 @pytest.mark.parametrize("cell", every_arm())

@@ -1,7 +1,5 @@
 import csv
-import errno
 import json
-import os
 import shutil
 import threading
 
@@ -11,37 +9,11 @@ import pytest
 from etils import epath
 
 import statelab
-from statelab.launch import checkpoints, lock, train
+from statelab.launch import lock
 from statelab.launch.analysis.claims import judge
 from statelab.launch.errors import InputError, Preempted
 from tests.launch import toy_study
-from tests.launch.helpers import TOY, parameters, run_toy, saved_steps, snapshot
-
-
-def interrupt_after(monkeypatch, step):
-    """Save after every call, and stop once `step` has been saved for every seed."""
-    save = train._save
-
-    def save_then_stop(states, *args):
-        save(states, *args)
-        if states.step.min() >= step:
-            raise Preempted
-
-    monkeypatch.setattr(train, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(train, "_save", save_then_stop)
-
-
-@pytest.fixture(scope="module")
-def clean(tmp_path_factory):
-    return run_toy(tmp_path_factory.mktemp("clean")).path.parent
-
-
-@pytest.fixture
-def half_done(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(Preempted):
-        interrupt_after(patch, 15)
-        run_toy(tmp_path)
-    return tmp_path
+from tests.launch.helpers import TOY, interrupt_after, parameters, run_toy, snapshot
 
 
 def test_finished_cells_are_kept_when_seeds_and_arms_are_added(tmp_path):
@@ -77,38 +49,6 @@ def test_status_and_report_of_an_unfinished_sweep(half_done):
     assert statelab.report(half_done).verdicts[0]["verdict"] == "incomplete"
     with pytest.raises(InputError, match="has not finished"):
         statelab.load(half_done, "narrow")
-
-
-@pytest.mark.parametrize("damage", ["truncated", "one byte", "emptied"])
-def test_a_damaged_checkpoint_falls_back_with_a_warning(half_done, clean, damage, caplog):
-    (newest,) = half_done.glob(f"cells/*/seed-1/checkpoints/{saved_steps(half_done, 1)[-1]}")
-    for file in [path for path in newest.rglob("d/*") if path.is_file()]:
-        data = bytearray(file.read_bytes())
-        data[len(data) // 3] ^= 1
-        file.write_bytes(data if damage == "one byte" else data[:10])
-    if damage == "emptied":
-        shutil.rmtree(newest)
-        newest.mkdir()
-    run_toy(half_done)
-    assert f"{newest} is damaged" in caplog.text
-    for seed in range(3):
-        np.testing.assert_array_equal(parameters(half_done, seed), parameters(clean, seed))
-
-
-def test_a_full_disk_loses_nothing(half_done, clean, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    before = saved_steps(half_done)
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(OSError, match=r"cannot save.*No space left"),
-    ):
-        patch.setattr(checkpoints.ocp, "save", full)
-        run_toy(half_done)
-    assert saved_steps(half_done) == before
-    run_toy(half_done)
-    assert (half_done / "results.csv").read_text() == (clean / "results.csv").read_text()
 
 
 def test_a_lease_blocks_only_while_its_holder_lives(tmp_path, monkeypatch):
@@ -243,17 +183,6 @@ def test_unfinished_seeds_count_for_every_value_of_a_row_level_condition():
     for scope, count in [({"only": {"T": 64}}, 1), ({"per": ["T"]}, 2)]:
         verdicts = judge(statelab.Claim("Learns", toy_study.learns, **scope), rows)
         assert [v["verdict"] for v in verdicts] == ["incomplete"] * count
-
-
-def test_a_read_error_is_not_taken_for_damage(half_done, monkeypatch):
-    def failing(*_):
-        raise OSError(errno.EIO, os.strerror(errno.EIO))
-
-    before = saved_steps(half_done)
-    monkeypatch.setattr(checkpoints.ocp, "load", failing)
-    with pytest.raises(OSError, match="cannot read checkpoint"):
-        run_toy(half_done)
-    assert saved_steps(half_done) == before
 
 
 def test_an_edited_study_does_not_get_the_old_results(tmp_path):

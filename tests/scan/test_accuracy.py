@@ -68,15 +68,6 @@ def test_short_sequences_from_no_state(name, decay):
     check(name, make(name, T=7, G=1, decay=decay, extras="mask segments" if decay else ""))
 
 
-@pytest.mark.parametrize(
-    ("name", "length"), [("linear_scan", 13), ("delta_rule", 13), ("delta_rule", 131)]
-)
-def test_the_defaults_of_other_backends(name, length, monkeypatch):
-    # No other test has these shapes, so no program planned for a CPU is reused.
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    check(name, make(name, T=length, H=1, K=5, decay=None if name in AFFINE else "scalar"))
-
-
 def test_a_chunk_too_long_for_pairwise_decays():
     check("linear_attention", make("linear_attention", T=300, decay="scalar"), chunk_size=256)
 

@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 
 import statelab
-from statelab.launch.compiled import as_arrays
 from statelab.launch.config import flatten
 from statelab.launch.errors import InputError
 from statelab.launch.plan import make_plan
 from statelab.launch.request import Request
-from statelab.launch.step import initial_state
+from statelab.launch.step import as_arrays, initial_state
 from statelab.launch.studies import find_study
 
 pytestmark = pytest.mark.usefixtures("unoptimised")

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import fsspec
 import jax
 import numpy as np
 import pytest
@@ -74,7 +75,18 @@ def test_a_folders_splits_share_no_text_and_an_edit_changes_the_digest(tmp_path)
     assert Source(str(tmp_path)).opened().digest != source.digest
 
 
-def test_a_tfds_dataset_keeps_its_own_test_split(tmp_path):
+def test_text_in_a_bucket_reads_as_on_disk(tmp_path, bucket):
+    (tmp_path / "deep").mkdir()
+    for name in "a.txt", "deep/b.txt", ".hidden":
+        (tmp_path / name).write_text(f"The text of {name}\r\n")
+    fsspec.filesystem("gs").put(f"{tmp_path}/", "gs://bucket/notes", recursive=True)
+    assert documents("gs://bucket/notes/") == documents(str(tmp_path))
+    assert list(documents("gs://bucket/notes/a.txt").values()) == ["The text of a.txt\n"]
+    with pytest.raises(ValueError, match="gs://bucket/note does not exist"):
+        documents("gs://bucket/note")
+
+
+def test_a_tfds_dataset_keeps_its_own_test_split(tmp_path, bucket):
     class Numbers(tfds.core.GeneratorBasedBuilder, skip_registration=True):
         VERSION, name = tfds.core.Version("1.0.0"), "numbers"
 
@@ -91,6 +103,8 @@ def test_a_tfds_dataset_keeps_its_own_test_split(tmp_path):
     builder = Numbers(data_dir=tmp_path, file_format="array_record")
     builder.download_and_prepare()
     source = Source(tfds=str(builder.data_dir), field="body").opened()
+    fsspec.filesystem("gs").put(f"{builder.data_dir}/", "gs://bucket/numbers", recursive=True)
+    assert Source(tfds="gs://bucket/numbers", field="body").opened().digest == source.digest
     train, validation, test = (
         lines_seen(source, split) for split in ("train", "validation", "test")
     )

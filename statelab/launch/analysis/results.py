@@ -1,6 +1,7 @@
 """The results of one or more workdirs as tidy tables, and the choice among swept values."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +12,8 @@ import pandas as pd
 from statelab.launch.analysis import seals
 from statelab.launch.analysis.claims import median, select, split
 from statelab.launch.errors import InputError
-from statelab.launch.files import read_json
-from statelab.launch.store import Manifest, Workdir, describe, each_seed, without_conditions
+from statelab.launch.files import in_parallel, read_json
+from statelab.launch.store import Entry, Manifest, Workdir, describe, each_seed, without_conditions
 
 HYPERPARAMETERS = ("train.", "model.")
 
@@ -51,12 +52,14 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
     differing = {
         key for c in configs for key in c | configs[0] if c.get(key) != configs[0].get(key)
     }
-    rows, losses, predictions = [], [], []
+    rows, losses, predictions = list[dict](), list[dict](), list[dict]()
     seen: dict[str, Workdir] = {}
     conditions: dict[str, Any] = {}
     varied: dict[str, Any] = {}
     for workdir, manifest in zip(workdirs, manifests, strict=True):
-        for entry, seed in each_seed(manifest.cells):
+        slots = list(each_seed(manifest.cells))
+        found = in_parallel(functools.partial(_read_seed, workdir), slots)
+        for (entry, seed), result in zip(slots, found, strict=True):
             config = manifest.config | entry.point
             settings = {key: config.get(key) for key in sorted(swept | differing)}
             settings = without_conditions(settings, entry.conditions)
@@ -68,18 +71,14 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
             name = f"seed {seed} of {describe(entry.arm, columns)}"
             if seen.setdefault(name, workdir) is not workdir:
                 raise InputError(f"{name} is in both {seen[name].path} and {workdir.path}")
-            common, folder = (
-                {"arm": entry.arm, "seed": seed, **columns},
-                workdir.folder(entry, seed),
-            )
-            if not workdir.finished(entry, seed):
+            common = {"arm": entry.arm, "seed": seed, **columns}
+            if result is None:
                 rows.append(common | {"metric": "pending", "value": np.nan})
                 continue
-            result = read_json(folder / "result.json")
             rows += [common | row for row in result["rows"]]
             losses += [common | {"step": step, "loss": loss} for step, loss in result["loss"]]
             if result["sealed"]:
-                predictions.append(common | {"prediction": seals.unseal(folder / "seal.json")})
+                predictions.append(common | {"prediction": result["prediction"]})
     keys = ["arm", "seed", *conditions, *varied]
     return Results(
         _table(rows, [*keys, "metric", "value"]),
@@ -89,6 +88,14 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
         list(varied),
         _hyperparameters(manifests, list(varied)),
     )
+
+
+def _read_seed(workdir: Workdir, slot: tuple[Entry, int]) -> dict[str, Any] | None:
+    if not workdir.finished(*slot):
+        return None
+    folder = workdir.folder(*slot)
+    result = read_json(folder / "result.json")
+    return result | {"prediction": result["sealed"] and seals.unseal(folder / "seal.json")}
 
 
 def _hyperparameters(manifests: Sequence[Manifest], varied: Sequence[str]) -> list[str]:

@@ -1,17 +1,23 @@
 """What the two Google Cloud targets share."""
 
 import contextlib
+import dataclasses
+import importlib.util
+import json
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from statelab.launch.clusters.shipment import ARCHIVE, Shipment
+from statelab.launch.clusters import data, requirements
+from statelab.launch.clusters.shipment import ARCHIVE, PYTHON_VERSION, Shipment
 from statelab.launch.errors import InputError
+from statelab.launch.plan import Plan
 
 SCRIPTS = "statelab/launch/clusters"
+INLINE_BYTES = 64 * 2**20  # the most data that travels with the code
 
 Call = Callable[..., subprocess.CompletedProcess[str]]
 
@@ -23,11 +29,32 @@ def bucket_workdir(shipment: Shipment) -> str:
     return workdir.rstrip("/")
 
 
+def pack(
+    shipment: Shipment, plan: Plan, accelerator: str, pip: Iterable[str], room: int
+) -> Shipment:
+    """Add what a bare host lacks: packages and data. The archive may take `room` bytes."""
+    workdir = bucket_workdir(shipment)
+    extras = {extra for job in plan.jobs for extra in plan.study.extras(job.config)}
+    lines = [*requirements.pinned([accelerator, "gcs", *extras]), *pip]
+    request, places = data.relocate(shipment.request, plan, shipment.included)
+    setup = {
+        "requirements.txt": "".join(f"{line}\n" for line in lines),
+        "python-version.txt": f"{PYTHON_VERSION}\n",
+    }
+    shipment = dataclasses.replace(shipment, request=request).with_data(places).with_files(setup)
+    if shipment.data_bytes <= INLINE_BYTES and len((whole := shipment.inlined()).archive()) <= room:
+        return whole
+    if shipment.data and not importlib.util.find_spec("gcsfs"):
+        raise InputError('data this large goes through the bucket: pip install ".[gcs]"')
+    return shipment.with_files({data.DOWNLOADS: json.dumps(data.addresses(shipment.data, workdir))})
+
+
 @contextlib.contextmanager
 def beside_archive(shipment: Shipment, program: str) -> Iterator[Call]:
-    """Yield `subprocess.run` in a directory that holds the shipment's archive."""
+    """Yield `subprocess.run` in a directory that holds the archive, once the data is copied."""
     if not shutil.which(program):
         raise InputError(f"{program} is not on PATH; --dry-run shows what it would be asked to do")
+    data.upload(shipment.uploads)
     with tempfile.TemporaryDirectory(prefix="statelab-") as directory:
         Path(directory, ARCHIVE).write_bytes(shipment.archive())
         yield partial(subprocess.run, cwd=directory, text=True)

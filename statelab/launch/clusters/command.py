@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from statelab.launch.clusters.accelerators import tpu_type
 from statelab.launch.errors import InputError
 from statelab.launch.options import run_options
 from statelab.launch.request import Request
@@ -26,19 +27,19 @@ _PAIRS: dict[str, Any] = {"type": _pair, "multiple": True, "metavar": "KEY=VALUE
 @click.command()
 @run_options
 @click.option("--on", type=click.Choice(list(_TARGETS)), required=True, help="Where to run.")
-@click.option("--dry-run", is_flag=True, help="Print what would be run or submitted, and stop.")
+@click.option("--dry-run", is_flag=True, help="Check the run, print its plan, and stop.")
 @click.option(
     "--include",
-    type=click.Path(exists=True, dir_okay=False),
+    type=click.Path(exists=True),
     multiple=True,
-    help="Another file to ship beside your study or config file.",
+    help="Another file or folder to ship beside your study or config file.",
 )
 @click.option(
     "--restarts",
     type=click.IntRange(0),
     help="Crashes to retry; preemptions are not counted. [default: 3; gke: 10]",
 )
-@click.option("--tpu", metavar="TYPE", help="tpu-vm, gke: a slice, such as v6e-16.")
+@click.option("--tpu", type=tpu_type, metavar="TYPE", help="tpu-vm, gke: a slice, such as v6e-16.")
 @click.option("--gpus", metavar="[KIND:]COUNT", help="gke, slurm: GPUs on each node.")
 @click.option("--nodes", type=click.IntRange(1), help="gke, slurm: how many nodes.")
 @click.option("--spot", is_flag=True, default=None, help="tpu-vm, gke: use Spot VMs.")
@@ -65,16 +66,20 @@ def launch(
     request: Request, on: str, dry_run: bool, include: tuple[str, ...], **options: Any
 ) -> None:
     """Ship the code as it stands to a cluster, and run STUDY there through preemptions."""
+    from statelab.launch.clusters.rehearsal import rehearse
     from statelab.launch.clusters.shipment import Shipment
     from statelab.launch.plan import make_plan
 
     target = _target(
         on, {name: value for name, value in options.items() if value not in (None, ())}
     )
-    workdir = str(make_plan(request).workdir)
+    hardware, plan = target.hardware(), make_plan(request)
+    workdir = plan.workdir
     if "://" not in workdir:
         workdir = str(Path(workdir).expanduser().resolve())
-    target.launch(Shipment.gather(dataclasses.replace(request, workdir=workdir), include), dry_run)
+    shipment = Shipment.gather(dataclasses.replace(request, workdir=workdir), include)
+    shipment = target.pack(shipment, plan)
+    target.launch(dataclasses.replace(shipment, notes=rehearse(shipment, hardware)), dry_run)
 
 
 def _target(on: str, options: dict[str, Any]) -> Any:

@@ -7,10 +7,11 @@ from typing import Any
 import click
 import yaml
 
-from statelab.launch.clusters.accelerators import gpu_kind_and_count, tpu_generation, tpu_slice
-from statelab.launch.clusters.cloud import SCRIPTS, beside_archive, bucket_workdir, flags
+from statelab.launch.clusters import accelerators
+from statelab.launch.clusters.cloud import SCRIPTS, beside_archive, bucket_workdir, flags, pack
 from statelab.launch.clusters.shipment import ARCHIVE, PYTHON_VERSION, Shipment
 from statelab.launch.errors import InputError
+from statelab.launch.plan import Plan
 
 _CONFIGMAP_BYTES = 2**20
 _START = f'tar -xzmf /shipment/{ARCHIVE} || exit 1; exec bash {SCRIPTS}/start.sh "$@"'
@@ -42,11 +43,19 @@ class Gke:
     pip: tuple[str, ...] = ()
     restarts: int = 10
 
+    def hardware(self) -> accelerators.Hardware:
+        nodes, _, _ = self._pods()
+        if self.tpu:
+            return accelerators.tpu_hardware(self.tpu)
+        return accelerators.gpu_hardware(str(self.gpus), nodes)
+
+    def pack(self, shipment: Shipment, plan: Plan) -> Shipment:
+        return pack(shipment, plan, "tpu" if self.tpu else "cuda", self.pip, _CONFIGMAP_BYTES)
+
     def launch(self, shipment: Shipment, dry_run: bool) -> None:
         workdir = bucket_workdir(shipment)
-        shipment = shipment.with_requirements("tpu" if self.tpu else "cuda", self.pip)
         if (size := len(shipment.archive())) > _CONFIGMAP_BYTES:
-            raise InputError(f"the files to ship take {size:,} bytes, and a ConfigMap holds 1 MiB")
+            raise InputError(f"the code to ship takes {size:,} bytes, and a ConfigMap holds 1 MiB")
         name = shipment.name(shipment.fingerprint(self))
         manifest = yaml.safe_dump(self._jobset(name, shipment.arguments()), sort_keys=False)
         kubectl = ["kubectl", *flags(context=self.context, namespace=self.namespace)]
@@ -71,11 +80,11 @@ class Gke:
         click.echo(f"Log:      {shlex.join([*kubectl, 'logs', pods, '--tail=-1'])}")
         click.echo(f"Remove:   {remove}")
 
-    def _hardware(self) -> tuple[int, dict[str, int], dict[str, str]]:
+    def _pods(self) -> tuple[int, dict[str, int], dict[str, str]]:
         """The number of pods, the limits of each, and the labels of their nodes."""
         if self.tpu and not self.gpus:
-            topology, chips = tpu_slice(self.tpu)
-            generation = tpu_generation(self.tpu)
+            topology, chips = accelerators.tpu_slice(self.tpu)
+            generation = accelerators.tpu_generation(self.tpu)
             # Hosts have four chips, except that a flat slice of up to eight fits on one.
             single = chips <= 8 and topology.count("x") == 1
             nodes = self.nodes or (1 if single else chips // 4)
@@ -85,15 +94,19 @@ class Gke:
                 "cloud.google.com/gke-tpu-accelerator": str(generation.gke_label),
                 "cloud.google.com/gke-tpu-topology": topology,
             }
+            if generation.gke_label == "tpu7x" and nodes > 1:
+                # The name that Google's own tools give the workload policy; --selector replaces it.
+                policy = f"{self.tpu}-{topology}-placement-policy"
+                labels["cloud.google.com/placement-policy-name"] = policy
             return nodes, {"google.com/tpu": chips // nodes}, labels
         if self.gpus and not self.tpu:
-            kind, count = gpu_kind_and_count(self.gpus)
+            kind, count = accelerators.gpu_kind_and_count(self.gpus)
             labels = {"cloud.google.com/gke-accelerator": kind} if kind else {}
             return self.nodes or 1, {"nvidia.com/gpu": count}, labels
         raise InputError("--on gke needs either --tpu or --gpus")
 
     def _jobset(self, name: str, arguments: list[str]) -> dict[str, Any]:
-        nodes, limits, labels = self._hardware()
+        nodes, limits, labels = self._pods()
         metadata: dict[str, Any] = {"name": name}
         env: list[dict[str, Any]] = []
         if self.tpu and nodes > 1:

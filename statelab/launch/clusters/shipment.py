@@ -6,25 +6,25 @@ import hashlib
 import importlib.metadata
 import io
 import itertools
+import json
 import re
 import sys
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 
-from packaging.requirements import Requirement
-
+from statelab.launch.clusters.data import DOWNLOADS, files_under
 from statelab.launch.errors import InputError
+from statelab.launch.grouping import readable
 from statelab.launch.request import Request
 
 ARCHIVE = "code.tar.gz"
+PACKAGES = ("ncr", "ssm_hybrid", "statelab")
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 _ROOT = Path(__file__).parents[3]  # a checkout or site-packages
-_PACKAGES = ("ncr", "ssm_hybrid", "statelab")
 # Only what the packages are made of, so that a key or a result left among them stays behind.
 _SUFFIXES = {".py", ".typed", ".sh", ".jinja"}
-_CLOUD_HOST = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,9 @@ class Shipment:
 
     request: Request
     files: dict[str, bytes]
+    data: dict[str, Path]  # files that may be too large to hold in `files`
+    included: Sequence[Path] = ()
+    notes: Sequence[str] = ()  # for a dry run
 
     @classmethod
     def gather(cls, request: Request, include: Iterable[str] = ()) -> "Shipment":
@@ -41,27 +44,78 @@ class Shipment:
         metadata = f"Metadata-Version: 2.1\nName: statelab\nVersion: {version}\n"
         files = dict(_package_files())
         files[f"statelab-{version}.dist-info/METADATA"] = metadata.encode()
-        own = [Path(file) for file in _own_files(request).values()]
-        named = [(path.name, path) for path in [*own, *map(Path, include)]]
-        for name, path in [*named, *_imported_neighbours(own)]:
-            content = path.read_bytes()
-            if files.setdefault(f"user/{name}", content) != content:
-                raise InputError(f"two different files to ship are called {name}; rename one")
-        return cls(request, files)
+        own = [Path(file) for file in own_files(request).values()]
+        neighbours = imported_neighbours({path.resolve().parent for path in own})
+        shipment = cls(request, files, {}, list(map(Path, include)))
+        for name, path in [*((p.name, p) for p in own), *(found[1:] for found in neighbours)]:
+            shipment = shipment.with_data({name: path})
+        for path in shipment.included:
+            shipment = shipment.with_data({path.name or path.resolve().name: path})
+        return shipment
 
-    def with_requirements(self, extra: str, pip: Iterable[str]) -> "Shipment":
-        """Add what start.sh needs to build an environment on a bare cloud host."""
-        requirements = "".join(f"{line}\n" for line in [*_pinned(extra, "gcs"), *pip])
-        setup = {"requirements.txt": requirements, "python-version.txt": f"{PYTHON_VERSION}\n"}
-        return Shipment(self.request, self.files | {k: v.encode() for k, v in setup.items()})
+    def with_data(self, places: Mapping[str, Path]) -> "Shipment":
+        """Add files or folders at these places among the user's. Python files count as code."""
+        files, data = dict(self.files), dict(self.data)
+        for place, path in places.items():
+            for name, file in files_under(f"user/{place}", path):
+                if file.suffix == ".py":
+                    clash = files.setdefault(name, content := file.read_bytes()) != content
+                else:
+                    clash = not data.setdefault(name, file.absolute()).samefile(file)
+                if clash:
+                    raise InputError(f"two different files would be shipped as {name}; rename one")
+        return dataclasses.replace(self, files=files, data=data)
 
-    def arguments(self, root: str | Path = "") -> list[str]:
-        """The words after `statelab run` where the files are unpacked in `root`."""
+    def with_files(self, texts: Mapping[str, str]) -> "Shipment":
+        encoded = {name: text.encode() for name, text in texts.items()}
+        return dataclasses.replace(self, files=self.files | encoded)
+
+    def inlined(self) -> "Shipment":
+        """With the data among the files."""
+        read = {name: path.read_bytes() for name, path in self.data.items()}
+        return dataclasses.replace(self, files=self.files | read, data={})
+
+    @property
+    def data_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.data.values())
+
+    @property
+    def has_data(self) -> bool:
+        return any(n.startswith("user/") and not n.endswith(".py") for n in self.files | self.data)
+
+    @property
+    def uploads(self) -> dict[str, Path]:
+        """The data, by its addresses in the bucket."""
+        addresses = json.loads(self.files.get(DOWNLOADS, "{}"))
+        return {address: self.data[name] for name, address in addresses.items()}
+
+    @property
+    def in_cloud(self) -> bool:
+        """Whether it goes to bare hosts, which share no files or packages with this machine."""
+        return "requirements.txt" in self.files
+
+    @property
+    def requirements(self) -> list[str]:
+        return self.files["requirements.txt"].decode().splitlines()
+
+    def remote_request(self, root: Path | None = None) -> Request:
+        """The request where the files are unpacked in `root`, or else from among the user's."""
         moved: dict = {
-            field: str(PurePath(root, "user", Path(path).name))
-            for field, path in _own_files(self.request).items()
+            field: str(PurePath(root / "user" if root else "", Path(path).name))
+            for field, path in own_files(self.request).items()
         }
-        return dataclasses.replace(self.request, **moved).arguments()
+        return dataclasses.replace(self.request, **moved)
+
+    def arguments(self, root: Path | None = None) -> list[str]:
+        """The words after `statelab run`."""
+        return self.remote_request(root).arguments()
+
+    def unpack(self, root: Path, only: str = "") -> None:
+        (root / "user").mkdir(parents=True)
+        for name, content in (self.files | self.data).items():
+            if name.startswith(only):
+                (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+                path.symlink_to(content) if isinstance(content, Path) else path.write_bytes(content)
 
     def fingerprint(self, *settings: object) -> str:
         """Equal for two launches when their files, arguments and `settings` are."""
@@ -84,42 +138,35 @@ class Shipment:
 
     def describe(self, destination: str | Path, *shown: str) -> str:
         """Comment lines that say what is shipped, with the text of the files in `shown`."""
-        own = [name for name in self.files if name.startswith("user/")]
-        lines = [f"{destination} gets {', '.join([*_PACKAGES, *own])} ({len(self.files)} files)"]
+        own = dict.fromkeys("/".join(n.split("/")[:2]) for n in self.files if n.startswith("user/"))
+        lines = [*self.notes, ""]
+        lines += [f"{destination} gets {', '.join([*PACKAGES, *own])} ({len(self.files)} files)"]
+        if self.data:
+            size, folder = readable(self.data_bytes), f"{self.request.workdir}/launch/data"
+            lines += [f"{folder} gets {len(self.data)} files ({size}), which each host downloads"]
         for name in shown:
             lines += ["", f"--- {name}", *self.files[name].decode().splitlines()]
         return "".join(f"# {line}".rstrip() + "\n" for line in "\n".join(lines).splitlines())
 
 
-def _own_files(request: Request) -> dict[str, str]:
+def own_files(request: Request) -> dict[str, str]:
     study = request.study if request.study.endswith(".py") else None
     return {k: path for k, path in {"study": study, "config": request.config}.items() if path}
 
 
-def _imported_neighbours(files: list[Path]) -> Iterator[tuple[str, Path]]:
-    """The modules that have been imported from the folders of `files`."""
-    folders = {file.resolve().parent for file in files}
+def imported_neighbours(folders: set[Path]) -> Iterator[tuple[str, str, Path]]:
+    """The modules that have been imported from these folders, with their places and files."""
     for module, loaded in list(sys.modules.items()):
         stem = module.replace(".", "/")
         for folder, name in itertools.product(folders, [f"{stem}.py", f"{stem}/__init__.py"]):
             beside = getattr(loaded, "__dict__", {}).get("__file__") == str(folder / name)
-            if beside and module.partition(".")[0] not in _PACKAGES:
-                yield name, folder / name
+            if beside and module.partition(".")[0] not in PACKAGES:
+                yield module, name, folder / name
 
 
 def _package_files() -> Iterator[tuple[str, bytes]]:
-    for package in _PACKAGES:
+    for package in PACKAGES:
         for path in (_ROOT / package).rglob("*"):
             name = path.relative_to(_ROOT).as_posix()
             if path.suffix in _SUFFIXES and "/." not in name and path.is_file():
                 yield name, path.read_bytes()
-
-
-def _pinned(*extras: str) -> Iterator[str]:
-    """Our requirements, held at the versions installed here so a restart gets the same ones."""
-    for needed in map(Requirement, importlib.metadata.requires("statelab") or []):
-        marker, needed.marker = needed.marker, None
-        if not marker or any(marker.evaluate(_CLOUD_HOST | {"extra": e}) for e in extras):
-            if installed := next(iter(importlib.metadata.distributions(name=needed.name)), None):
-                needed.specifier &= f"=={installed.version.partition('+')[0]}"
-            yield str(needed)

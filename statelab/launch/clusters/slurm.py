@@ -14,9 +14,10 @@ import platformdirs
 import submitit
 from submitit.core.utils import FailedJobError
 
-from statelab.launch.clusters.accelerators import gpu_kind_and_count
+from statelab.launch.clusters.accelerators import Hardware, gpu_hardware, gpu_kind_and_count
 from statelab.launch.clusters.shipment import Shipment
 from statelab.launch.errors import InputError
+from statelab.launch.plan import Plan
 
 # Slurm requeues a job that it preempts outright or whose node fails. This covers the rest: a
 # time limit, a preemption with a grace period, and a crash. A cancelled job is not RUNNING.
@@ -63,6 +64,17 @@ class Slurm:
     partition: str | None = None
     sbatch: tuple[tuple[str, str], ...] = ()
     restarts: int = 3
+
+    def hardware(self) -> Hardware:
+        return (
+            gpu_hardware(self.gpus, self.nodes)
+            if self.gpus
+            else Hardware("CPUs", "cpu", self.nodes)
+        )
+
+    def pack(self, shipment: Shipment, plan: Plan) -> Shipment:
+        """The nodes share this machine's disk, so data that a setting names stays where it is."""
+        return shipment.inlined()
 
     def launch(self, shipment: Shipment, dry_run: bool) -> None:
         workdir = str(shipment.request.workdir)
@@ -129,8 +141,5 @@ def _snapshot(shipment: Shipment, code: Path) -> None:
         return
     code.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=code.parent) as staging:
-        for name, content in shipment.files.items():
-            path = Path(staging, code.name, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+        shipment.unpack(Path(staging, code.name))
         Path(staging, code.name).rename(code)

@@ -2,23 +2,26 @@
 
 import dataclasses
 import hashlib
-import json
 import re
 import shlex
-import subprocess
-import time
 from typing import Any
 
 import click
 
-from statelab.launch.clusters.accelerators import tpu_generation
-from statelab.launch.clusters.cloud import SCRIPTS, Call, beside_archive, bucket_workdir, flags
+from statelab.launch.clusters.accelerators import Hardware, tpu_generation, tpu_hardware
+from statelab.launch.clusters.cloud import (
+    INLINE_BYTES,
+    SCRIPTS,
+    beside_archive,
+    bucket_workdir,
+    flags,
+    pack,
+)
 from statelab.launch.clusters.shipment import ARCHIVE, Shipment
+from statelab.launch.clusters.tpu_supervisor import Supervisor
 from statelab.launch.errors import InputError
+from statelab.launch.plan import Plan
 
-POLL_SECONDS = 20.0
-_COPY_ATTEMPTS = 5
-_FINISHED, _FAILED, _BAD_INPUT = 0, 101, 102  # from tpu_host.sh
 # Every host runs this from boot, so a TPU whose launcher has died does not bill for ever.
 # It has no comma, which would end the value of --metadata.
 _WATCHDOG = """#!/bin/bash
@@ -39,8 +42,13 @@ class TpuVm:
     pip: tuple[str, ...] = ()
     restarts: int = 3
 
+    def hardware(self) -> Hardware:
+        return tpu_hardware(self.tpu)
+
+    def pack(self, shipment: Shipment, plan: Plan) -> Shipment:
+        return pack(shipment, plan, "tpu", self.pip, room=INLINE_BYTES)
+
     def launch(self, shipment: Shipment, dry_run: bool) -> None:
-        shipment = shipment.with_requirements("tpu", self.pip)
         # One workdir, one TPU: a second launch finds the first instead of paying twice.
         name = shipment.name(hashlib.sha256(bucket_workdir(shipment).encode()).hexdigest()[:10])
         fingerprint = shipment.fingerprint(self)
@@ -48,12 +56,15 @@ class TpuVm:
         if dry_run:
             shown = "requirements.txt", f"{SCRIPTS}/tpu_host.sh", f"{SCRIPTS}/start.sh"
             click.echo(shipment.describe(ARCHIVE, *shown))
-            click.echo("# `list` is polled; after a preemption, `delete` runs and all repeats.")
+            click.echo(
+                "# `list` and `describe` are polled; a lost TPU is deleted, and all repeats."
+            )
             click.echo("\n".join(map(shlex.join, commands.values())))
             return
         delete = shlex.join(commands["delete"])
         with beside_archive(shipment, "gcloud") as call:
-            existing = _find(call, commands["list"])
+            supervisor = Supervisor(call, commands)
+            existing = supervisor.find()
             if existing is None:
                 raise click.ClickException("gcloud could not list TPUs; nothing was created")
             if existing and _fingerprint(existing) != fingerprint:
@@ -62,9 +73,9 @@ class TpuVm:
                     f"Wait for it, or stop it with: {delete}"
                 )
             try:
-                _supervise(call, commands, exists=bool(existing))
+                supervisor.see_through(exists=bool(existing))
             finally:
-                if _find(call, commands["list"]) != {} and call(commands["delete"]).returncode:
+                if not supervisor.delete():
                     raise click.ClickException(f"{name} may still be billed. Run: {delete}")
         click.echo(f"Finished, and {name} is deleted. Results: {shipment.request.workdir}")
 
@@ -105,52 +116,9 @@ class TpuVm:
             "create": [*queue, "create", name, *create, *where],
             "copy": [*hosts, "scp", ARCHIVE, f"{name}:", *reach, *where],
             "run": [*hosts, "ssh", name, *reach, keepalive, *where, f"--command={remote}"],
+            "describe": [*hosts, "describe", name, "--format=value(state)", *where],
             "delete": delete,
         }
-
-
-def _supervise(call: Call, commands: dict[str, list[str]], exists: bool) -> None:
-    """Return once the run has finished."""
-
-    def require(step: str) -> None:
-        if call(commands[step]).returncode:
-            raise click.ClickException(f"gcloud could not {step} the TPU")
-
-    if not exists:
-        require("create")
-    failed_copies, previous = 0, None
-    while True:
-        resource = _find(call, commands["list"])
-        if resource == {}:
-            raise click.ClickException("the TPU was deleted; `statelab status` shows what it did")
-        state = resource["state"]["state"] if resource else "UNKNOWN"
-        if state != previous:
-            click.echo(f"The TPU is {state}. Ctrl-C deletes it.", err=True)
-        previous = state
-        if resource and state == "FAILED":
-            raise click.ClickException(f"the TPU request failed: {json.dumps(resource['state'])}")
-        if state == "SUSPENDED":
-            require("delete")
-            require("create")
-            failed_copies = 0
-        elif state == "ACTIVE":
-            failed_copies = failed_copies + 1 if call(commands["copy"]).returncode else 0
-            if failed_copies == _COPY_ATTEMPTS:
-                raise click.ClickException("could not reach the TPU's hosts over ssh")
-            outcome = None if failed_copies else call(commands["run"]).returncode
-            if outcome == _FINISHED:
-                return
-            if outcome == _BAD_INPUT:
-                raise InputError("the run refused its input on the TPU; its log is above")
-            if outcome == _FAILED:
-                raise click.ClickException("the run kept failing on the TPU; its log is above")
-        time.sleep(POLL_SECONDS)
-
-
-def _find(call: Call, command: list[str]) -> dict[str, Any] | None:
-    """The queued resource; empty if there is none; None if gcloud cannot tell."""
-    listing = call(command, stdout=subprocess.PIPE)
-    return None if listing.returncode else next(iter(json.loads(listing.stdout)), {})
 
 
 def _fingerprint(resource: dict[str, Any]) -> str | None:

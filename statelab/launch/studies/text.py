@@ -37,6 +37,7 @@ def ranking(rows: pd.DataFrame) -> Verdict:
 class TextStudy(sequence.SequenceStudy):
     name = "text"
     title = "Shares of attention on real text"
+    data_keys = ("task.path", "task.tfds")
     claims = (
         Claim(
             "Fewest bits per byte",
@@ -92,6 +93,9 @@ class TextStudy(sequence.SequenceStudy):
         task = cast(Text, cells[0].task)
         task = dataclasses.replace(task, source=task.source.opened())
         return [dataclasses.replace(cell, task=task) for cell in cells]
+
+    def extras(self, config: ConfigDict) -> list[str]:
+        return ["tfds"] if config.task.tfds else []
 
     def measure(self, trained: Trained) -> Iterator[Row]:
         model = cast(Backbone, trained.model)

@@ -1,7 +1,7 @@
 """Study `pretrained` (Experiment A): retrieval by each model, and alignment between them."""
 
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ml_collections import ConfigDict
 
@@ -10,6 +10,7 @@ from statelab.launch.config import require_ranges
 from statelab.launch.errors import InputError
 from statelab.launch.studies.pretrained import claims, figures
 from statelab.launch.study import Cell, Row, Study, Trained
+from statelab.tasks.corpus import documents
 from statelab.tasks.facts import NAMES, fits
 
 PAIRS = "alignment"  # the arm that compares the models; each of the others is a model
@@ -23,6 +24,7 @@ class PretrainedStudy(Study):
     name = "pretrained"
     title = "Retrieval and alignment in pretrained models"
     claims = claims.CLAIMS
+    data_keys = ("models", "corpus")
 
     def config(self, preset: str) -> ConfigDict:
         config = ConfigDict(
@@ -53,20 +55,35 @@ class PretrainedStudy(Study):
         names = _model_names(config)
         return [Cell(arm, seeds=[0]) for arm in [*names, *[PAIRS] * (len(names) > 1)]]
 
+    def with_data(self, cells: Sequence[Cell], config: ConfigDict) -> Sequence[Cell]:
+        if config.corpus:
+            documents(config.corpus)
+        if _has_extra():  # the machine that launches a run need not have it
+            from statelab.launch.studies.pretrained import models
+
+            for name in _model_names(config):
+                models.read_config(name)
+        return cells
+
+    def extras(self, config: ConfigDict) -> list[str]:
+        return ["pretrained"]
+
     def measure(self, trained: Trained) -> Iterable[Row]:
-        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-            raise InputError("this study needs the extra: pip install 'statelab[pretrained]'")
-        from statelab.launch.studies.pretrained import instruments, models
+        if not _has_extra():
+            raise InputError('this study needs its extra: pip install ".[pretrained]" in a clone')
+        from statelab.launch.studies.pretrained import instruments
 
         names = _model_names(trained.config)
-        for name in names:  # a mistyped last name should not cost the work on the others
-            models.read_config(name)
         if trained.cell.arm == PAIRS:
             return instruments.alignment(names, trained.config)
         return instruments.retrieval(trained.cell.arm, trained.config, trained.seed)
 
     def figures(self, results: Results) -> Iterable[Figure]:
         return figures.draw(results.rows)
+
+
+def _has_extra() -> bool:
+    return all(map(importlib.util.find_spec, ("torch", "transformers")))
 
 
 def _model_names(config: ConfigDict) -> list[str]:

@@ -24,6 +24,7 @@ FEW, FEW_SHARE = 4, 0.5  # the curriculum's clauses, and its share of the steps
 class RecallStudy(sequence.SequenceStudy):
     name = "recall"
     title = "Constant-memory recall"
+    data_keys = ("eval.text",)
     claims = claims.CLAIMS
     also_published = types.MappingProxyType({"task.hops": [2]})
 

@@ -13,11 +13,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from statelab.launch.devices import spread
+from statelab.launch.grouping import divisor_up_to
 from statelab.launch.study import Trained
+from statelab.launch.tuning import tuning
 from statelab.tasks.base import Model, Task
-
-TOKENS_AT_ONCE = {"cpu": 2048}  # a CPU wants them in cache; accelerators want work
-MANY_TOKENS = 2**15
 
 Instrument = Callable[..., Any]
 """Maps (model, task, batch, **options) to arrays."""
@@ -59,14 +58,13 @@ def _observe(
     keys: Array,
 ) -> Any:
     length = math.prod(jax.eval_shape(task.sample, keys[0]).tokens.shape)
-    most = max(1, TOKENS_AT_ONCE.get(jax.default_backend(), MANY_TOKENS) // length)
 
     def on_device(task: Task, variables: Any, keys: Array) -> Any:
         def one_batch(keys: Array) -> Any:
             model = functools.partial(module.apply, variables)
             return instrument(model, task, jax.vmap(task.sample)(keys), **dict(options))
 
-        size = max(n for n in range(1, most + 1) if len(keys) % n == 0)
+        size = divisor_up_to(tuning().measured_tokens // length, len(keys))
         return lax.map(one_batch, keys.reshape(-1, size))
 
     sharded = jax.shard_map(

@@ -1,0 +1,50 @@
+"""Writes and reads a tree of host arrays with Orbax, in one process, whatever the others do.
+
+Orbax's `save` and `load` are collective, and count their calls. Its handler underneath is not.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
+from etils import epath
+
+
+class _OwnArrays(ocp.type_handlers.NumpyHandler):
+    """Orbax takes NumPy arrays to be the same everywhere, and writes them on the first process."""
+
+    async def serialize(
+        self, values: Sequence[Any], infos: Sequence[Any], args: Any = None
+    ) -> list:
+        async def write(value: np.ndarray, info: Any) -> None:
+            spec = ocp.type_handlers.get_json_tspec_write(
+                info, True, value.shape, value.shape, value.dtype
+            )
+            options = {"context": info.ts_context, "transaction": transaction}
+            await (await tensorstore.open(spec, create=True, **options)).write(value)
+
+        async with tensorstore.Transaction(atomic=True) as transaction:  # so, one file of data
+            await asyncio.gather(*map(write, values, infos))
+        return []
+
+
+def write_tree(folder: epath.Path, tree: Any) -> None:
+    folder.mkdir(parents=True)
+    _handler().save(folder, args=ocp.args.PyTreeSave(tree))
+
+
+def read_tree(folder: epath.Path) -> Any:
+    """As nested dicts and lists."""
+    return _handler().restore(folder)
+
+
+def _handler() -> ocp.PyTreeCheckpointHandler:
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, _OwnArrays()))
+    return ocp.PyTreeCheckpointHandler(
+        use_zarr3=True,
+        multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=None),
+        type_handler_registry=registry,
+    )

@@ -1,0 +1,73 @@
+"""How a run would use named hardware, worked out from shapes on a machine that lacks it."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+
+from ssm_hybrid.scan.backend import planned_for
+from statelab.launch import devices
+from statelab.launch.clusters.accelerators import Hardware
+from statelab.launch.config import flatten
+from statelab.launch.grouping import Share, largest_share, readable
+from statelab.launch.plan import Job, Plan
+from statelab.launch.request import Request
+from statelab.launch.sizing import require_room
+from statelab.launch.step import abstract, as_arrays, kept_bytes, size_of, state_shapes
+from statelab.launch.terminal import plain_table
+from statelab.launch.tuning import tuning
+
+# The share of a trace's activations that the built-in arms keep, once compiled for an H100.
+UNFUSED = 2 / 3
+
+
+def preview(plan: Plan, request: Request, hardware: Hardware) -> list[str]:
+    """A table of the cells. One that cannot fit is refused."""
+    available = devices.USABLE_MEMORY * hardware.gib * 2**30
+    preset = flatten(plan.study.config(request.preset))
+    for job in plan.jobs:
+        require_room(job, preset, available)
+    header = ["Cell", "Seeds", "Parameters", "Mesh", "Groups", "Slices", "Memory"]
+    rows = [
+        [job.entry.name, len(job.entry.seeds), *_training(job, request.group, hardware, available)]
+        for job in plan.jobs
+    ]
+    limit = f", of {readable(available)}" if available < math.inf else ""
+    return [
+        f"{hardware.name}: {hardware.devices} devices. The mesh is seeds × batch. "
+        f"Memory is an estimate for each device{limit}.",
+        *plain_table(header, rows).splitlines(),
+    ]
+
+
+def _training(job: Job, group: int | None, hardware: Hardware, available: float) -> list[Any]:
+    cell, seeds = job.cell, len(job.entry.seeds)
+    if cell.recipe is None:
+        return ["not trained"]
+    tasks = [cell.task, *(task for _, task in cell.curriculum)]
+    traced = _trace(hardware.backend, cell.model, *abstract(as_arrays((tasks, cell.recipe))))
+    parameters, state, example, most_seeds = traced
+    mesh = devices.mesh_shape(seeds, cell.recipe.batch, hardware.devices)
+    seeds, batch = math.ceil(seeds / mesh[0]), cell.recipe.batch // mesh[1]
+
+    def memory(share: Share) -> float:
+        return share.seeds * (state + share.examples * example)
+
+    wanted = Share(group or most_seeds or seeds, batch)
+    share, needed = largest_share(wanted, seeds, batch, memory, available)
+    groups, slices = math.ceil(seeds / share.seeds), batch // share.examples
+    return [f"{parameters:,}", "{} × {}".format(*mesh), groups, slices, readable(needed)]
+
+
+@functools.cache
+def _trace(backend: str, model: Any, structure: Any, shapes: tuple) -> tuple:
+    """A seed's parameters, its bytes with a gradient, an example's bytes, and the cap on seeds."""
+    tasks, recipe = jax.tree.unflatten(structure, shapes)
+    with planned_for(backend):
+        state = state_shapes(model, tasks[0], recipe)
+        kept = functools.partial(kept_bytes, model, variables=state.variables)
+        example = UNFUSED * max(kept(task, examples=2) - kept(task, examples=1) for task in tasks)
+        params = state.variables["params"]
+        count = sum(leaf.size for leaf in jax.tree.leaves(params))
+        return count, size_of((state, params)), example, tuning().seeds_per_device
