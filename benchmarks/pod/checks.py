@@ -31,17 +31,25 @@ DELAY, BUCKET_SEEDS = 0.04, 32
 
 
 def agreement(out: Path, only: Sequence[str], quick: bool) -> Cases:
-    """Five seeds of every trained study's `smoke` preset, against one process."""
+    """Five seeds of each trained study's `smoke` preset, against one process with as many devices.
+
+    Another mesh would round differently, and an untrained model's deep reads amplify that.
+    """
     for name in only or trained_studies():
         words = [name, "--preset=smoke", "--seeds=0-4"]
-        Host([*words, f"--workdir={out / name}"], UNOPTIMISED).finish()
         for count, setup in LAYOUTS[: 1 if quick else None]:
+            alone = out / f"{name}-alone-{count}"
+            if not alone.exists():
+                Host([*words, f"--workdir={alone}"], UNOPTIMISED, devices=count).finish()
             workdir = out / f"{name}-{count}{'-reversed' * bool(setup)}"
             for host in start_pod(count, [*words, f"--workdir={workdir}"], UNOPTIMISED + setup):
                 host.finish()
-            gap = largest_gap(workdir, out / name)
-            same = verdicts(workdir) == verdicts(out / name)
-            yield workdir.name, f"differs by {gap:.1e}", same and gap <= TOLERANCE
+            gap, same = largest_gap(workdir, alone), verdicts(workdir) == verdicts(alone)
+            yield (
+                workdir.name,
+                f"{_sameness(same)}, differs by {gap:.1e}",
+                same and gap <= TOLERANCE,
+            )
 
 
 def kill(out: Path, only: Sequence[str], quick: bool) -> Cases:

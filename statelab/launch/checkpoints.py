@@ -176,7 +176,9 @@ def _cause(error: Exception) -> str:
 def _listing(folder: epath.Path) -> list[epath.Path]:
     try:
         return list((folder / "checkpoints").iterdir())
-    except FileNotFoundError:
+    except Exception:  # with TensorFlow installed, a missing folder is an error of its own kind
+        if (folder / "checkpoints").exists():
+            raise
         return []
 
 

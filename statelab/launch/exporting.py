@@ -15,6 +15,7 @@ from jax import Array
 from statelab.launch.errors import InputError
 from statelab.launch.keys import derive_key
 from statelab.launch.plan import make_plan
+from statelab.launch.precision import EXACT
 from statelab.launch.request import Request
 from statelab.tasks import tfds
 from statelab.tasks.base import Task, in_split
@@ -58,6 +59,7 @@ def _examples(task: Task, seed: int, split: str, count: int) -> Iterator[dict[st
 
 
 @jax.jit
+@jax.default_matmul_precision(EXACT)
 def _draw(task: Task, key: Array, first: int) -> dict[str, Array]:
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + np.arange(AT_ONCE))
     return _fields(jax.vmap(task.sample)(keys))

@@ -116,6 +116,8 @@ def _jobs(
 ) -> list[Job]:
     config = config_for(study, preset, settings | point)
     products = (settings | point)[precision.SETTING]
+    if preset_settings(study, preset)[precision.SETTING] not in precision.PRECISIONS:
+        products = precision.EXACT  # the study has its own use for the key
     require_known(precision.SETTING, products, precision.PRECISIONS)
     try:
         cells = study.with_data(study.cells(config), config)

@@ -70,7 +70,7 @@ def in_lockstep() -> Iterator[None]:
         raise failed.args[0] from None
     except (Preempted, jax.errors.JaxRuntimeError):
         raise  # the first is agreed already, and after the second a peer may be past listening
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         _exchange({"refused": isinstance(error, InputError), "error": str(error) or repr(error)})
         raise
 

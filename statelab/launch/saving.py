@@ -70,5 +70,6 @@ class Saver:
             self.saved[lane] = step
         if due.progress:
             publish(folder, loss_curve(state, self.steps), self.steps, bool(due.stopped))
-        if saving and not due.stopped:  # a machine that is being taken away has seconds
+        # A machine that is being taken away has seconds, and a later save will prune.
+        if saving and (step == self.steps or not due.stopped):
             checkpoints.prune(folder, step, previous)

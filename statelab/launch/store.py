@@ -5,7 +5,7 @@ import hashlib
 import importlib.metadata
 import json
 import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -104,10 +104,10 @@ class Workdir:
             raise InputError(f"{file} has format {saved['format']}; statelab reads up to {FORMAT}")
         return Manifest(cells=[Entry(**cell) for cell in saved.pop("cells")], **saved)
 
-    def merged(self, wanted: Manifest, unknown: tuple[str, ...] = ()) -> Manifest:
+    def merged(self, wanted: Manifest, unsure: Collection[str] = ()) -> Manifest:
         """The saved manifest with the wanted cells and seeds. It writes nothing.
 
-        Fields of a definition whose names end in one of `unknown` are not compared.
+        The settings and fields in `unsure` are not compared.
         """
         if not (self.path / "config.json").exists():
             if taken := [name for name in OUTPUTS if (self.path / name).exists()]:
@@ -117,7 +117,8 @@ class Workdir:
         if not self.started():
             return wanted  # an earlier run was refused or stopped before it had done anything
         swept = {key: "swept" for m in (saved, wanted) for key in m.cells[0].point}
-        self._require_same(*(swept | {"study": m.study} | m.config for m in (saved, wanted)))
+        there, here = (swept | {"study": m.study} | m.config for m in (saved, wanted))
+        self._require_same(there, here, unsure)
         # What an earlier command left unfinished is withdrawn, unless this one asks for it again.
         cells = {
             entry.name: dataclasses.replace(entry, seeds=self.seeds(entry, finished=True))
@@ -125,17 +126,18 @@ class Workdir:
         }
         for entry in wanted.cells:
             known = cells.get(entry.name, entry)
-            taken_as_saved = {k: v for k, v in known.definition.items() if k.endswith(unknown)}
-            self._require_same(known.definition, entry.definition | taken_as_saved)
+            self._require_same(known.definition, entry.definition, unsure)
             cells[entry.name] = dataclasses.replace(
                 known, seeds=sorted({*known.seeds, *entry.seeds})
             )
         kept = [entry for entry in cells.values() if entry.seeds]
         return dataclasses.replace(saved, cells=kept, study_file=wanted.study_file)
 
-    def _require_same(self, there: Mapping[str, Any], here: Mapping[str, Any]) -> None:
+    def _require_same(
+        self, there: Mapping[str, Any], here: Mapping[str, Any], unsure: Collection[str]
+    ) -> None:
         for key in {**there, **here}:
-            if there.get(key, ...) != here.get(key, ...):
+            if key not in unsure and there.get(key, ...) != here.get(key, ...):
                 was, now = (json.dumps(c[key]) if key in c else "unset" for c in (there, here))
                 raise InputError(
                     f"{self.path} holds another config ({key} is {was} there, {now} here); "

@@ -40,9 +40,9 @@ def test_bad_input_is_refused_before_anything_is_launched(cluster, words, messag
 
 
 def test_too_much_code_for_a_configmap_is_refused(cluster, tmp_path):
-    (tmp_path / "table.py").write_text(f"TABLE = {os.urandom(2**20).hex()!r}")
+    (tmp_path / "table.py").write_text(f"SWEEP, TABLE = {{}}, {os.urandom(2**20).hex()!r}")
     with pytest.raises(InputError, match="1 MiB"):
-        cluster.launch("--on=gke", "--gpus=1", BUCKET, f"--include={tmp_path}/table.py")
+        cluster.launch("--on=gke", "--gpus=1", BUCKET, f"--config={tmp_path}/table.py")
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_a_studys_extras_are_installed(cluster, monkeypatch):
         ("open(Path.home() / 'project/t.csv')", "t.csv", None),
         ("def later():\n    from tools import late", "late.py", "--include=project/tools"),
         ("import pytest", "module pytest", "--pip=pytest"),
-        ("def later():\n    import einshape.src", "module einshape", "--pip=einshape>=1"),
+        ("def later():\n    import einshape.src", "module einshape", "--pip=other-name>=1"),
     ],
 )
 def test_what_a_study_would_miss_is_named(cluster, code, missing, remedy):
@@ -158,12 +158,30 @@ def test_libraries_neighbours_and_optional_imports_are_no_obstacle(cluster):
 
 def test_a_setting_that_names_an_included_file_follows_it(cluster):
     table = write("../tables/t.csv", "1,2")
-    study_with("STUDY.with_data = lambda cells, config: Path(config.name).read_text() and cells")
+    study_with("")
     words = [*GKE, f"name={table}"]
     with pytest.raises(InputError, match="would be missing"):
         cluster.launch(*words, study=MINE["study"], arm="wide")
     cluster.launch(*words, f"--include={table}", study=MINE["study"], arm="wide")
     assert on_host(cluster, "name")[0].read_text() == "1,2"
+
+
+def test_a_corpus_of_python_is_data(cluster):
+    write("src/app.py", f"import django\n{noise(4000)}")
+    cluster.launch(*GKE, "task.path=src", "--include=src", **TEXT)
+    assert (on_host(cluster, "task.path")[0] / "app.py").exists()
+
+
+def test_a_path_beside_the_study_is_no_conflict_on_the_second_launch(cluster):
+    table = write("project/t.csv", "")
+    study_with(
+        "usual = STUDY.config\n"
+        "table = str(Path(__file__).with_name('t.csv'))\n"
+        "STUDY.config = lambda preset: ConfigDict({**usual(preset), 'table': table})"
+    )
+    statelab.run(MINE["study"], preset="smoke", arms="narrow", seeds=0, workdir="w")
+    words = ["--on=slurm", "--workdir=w", f"--include={table}", "--dry-run"]
+    assert cluster.launch(*words, **MINE).exit_code == 0
 
 
 def test_slurm_keeps_shared_data_in_place_and_needs_what_lies_beside_the_study(cluster):

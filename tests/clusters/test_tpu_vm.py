@@ -51,7 +51,7 @@ def test_a_preempted_tpu_is_replaced_without_using_up_restarts(cluster):
 @pytest.mark.parametrize(
     ("scenario", "calls"),
     [
-        ({"ssh": ["PREEMPTED"]}, "create scp ssh scp delete create scp ssh delete"),
+        ({"ssh": ["PREEMPTED"]}, "create scp ssh delete create scp ssh delete"),
         ({"scp": ["STOPPING"]}, "create scp delete create scp ssh delete"),
         ({"scp": ["REPAIRING"] * 20 + ["READY"]}, "create" + " scp" * 21 + " ssh delete"),
         (
@@ -74,8 +74,17 @@ def test_the_sweep_outlives_lost_nodes_and_failed_replacements(cluster, scenario
     assert verbs(cluster) == calls
 
 
-def test_hosts_that_crash_as_their_slice_is_preempted_are_replaced(cluster):
-    cluster.expect(gcloud={"describe": ["PREEMPTED"], "ssh": [None, "vanish"]}, exits=[1])
+@pytest.mark.parametrize("failing", [{"scp": ["fail"] * 3}, {"ssh": ["fail"] * 3}])
+def test_a_tpu_that_may_be_training_is_spared_when_only_ssh_fails(cluster, monkeypatch, failing):
+    monkeypatch.setattr(tpu_supervisor, "_LATER_POLLS", 3)
+    abandon(cluster)
+    cluster.expect(gcloud=failing)
+    assert "may still be training" in cluster.launch(*TPU).stderr and "delete" not in verbs(cluster)
+
+
+@pytest.mark.parametrize("state", ["PREEMPTED", "REPAIRING"])
+def test_hosts_that_crash_as_their_slice_is_lost_are_replaced(cluster, state):
+    cluster.expect(gcloud={"describe": [state], "ssh": [None, "vanish"]}, exits=[1])
     assert "kept failing" not in cluster.launch(*TPU, "--restarts=0").stderr
     assert verbs(cluster) == "create scp ssh delete create scp ssh"
 

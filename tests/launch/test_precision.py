@@ -13,6 +13,8 @@ import pytest
 import statelab
 from benchmarks.pod.hosts import ROUNDED
 from statelab.launch.errors import InputError
+from statelab.launch.plan import make_plan
+from statelab.launch.request import Request
 from tests.launch import toy_study
 from tests.launch.helpers import TOY, finish, parameters, run_toy, start
 
@@ -65,6 +67,19 @@ def test_a_precision_that_would_do_nothing_is_refused(tmp_path):
         run_toy(tmp_path, {"train.precision": "bf16"})
     with pytest.raises(InputError, match="'construction' does not use"):
         statelab.run("construction", {"train.precision": "default"}, workdir=tmp_path)
+
+
+def test_a_study_may_have_its_own_use_for_the_key(tmp_path):
+    class Mixed(toy_study.Toy):
+        def config(self, preset):
+            config = super().config(preset)
+            config.train.precision = 16
+            return config
+
+        def cells(self, config):
+            return [statelab.Cell("narrow", conditions={"bits": config.train.precision})]
+
+    assert make_plan(Request("toy"), Mixed()).jobs[0].entry.name == "narrow,bits=16"
 
 
 def test_a_run_from_python_leaves_every_flag_as_it_was(tmp_path):

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from statelab.launch.clusters import data, requirements
-from statelab.launch.clusters.shipment import ARCHIVE, PYTHON_VERSION, Shipment
+from statelab.launch.clusters.shipment import ARCHIVE, PYTHON_VERSION, Shipment, own_files
 from statelab.launch.errors import InputError
 from statelab.launch.plan import Plan
 
@@ -36,7 +36,8 @@ def pack(
     workdir = bucket_workdir(shipment)
     extras = {extra for job in plan.jobs for extra in plan.study.extras(job.config)}
     lines = [*requirements.pinned([accelerator, "gcs", *extras]), *pip]
-    request, places = data.relocate(shipment.request, plan, shipment.included)
+    own = map(Path, own_files(shipment.request).values())
+    request, places = data.relocate(shipment.request, plan, [*shipment.included, *own])
     setup = {
         "requirements.txt": "".join(f"{line}\n" for line in lines),
         "python-version.txt": f"{PYTHON_VERSION}\n",

@@ -39,7 +39,10 @@ def relocate(
             return (
                 ",".join(moved(key, part) for part in value.split(",")) if "," in value else value
             )
-        if key not in plan.study.data_keys and path not in shipped:
+        if key not in plan.study.data_keys and not any(map(path.is_relative_to, shipped)):
+            # A bare word that happens to name a folder is no sign of an input.
+            if path.is_file() or "/" in spelled.strip("/"):
+                raise InputError(f"{key}={value} would be missing on the cluster; add --include")
             return value
         if not (parts := Path(spelled).parts) or parts[0][0] in "/~" or ".." in parts:
             spelled = f"data/{hashlib.sha256(spelled.encode()).hexdigest()[:6]}/{path.name}"

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import site
 import sys
@@ -25,7 +26,7 @@ from statelab.launch.clusters.preview import preview
 from statelab.launch.clusters.shipment import PACKAGES, Shipment, imported_neighbours, own_files
 from statelab.launch.errors import InputError
 from statelab.launch.files import is_remote
-from statelab.launch.plan import make_plan
+from statelab.launch.plan import Plan, make_plan
 from statelab.launch.store import Manifest, Workdir, require_plain_path
 
 BUCKET_SECONDS = 15.0
@@ -40,16 +41,27 @@ def rehearse(shipment: Shipment, hardware: Hardware) -> list[str]:
         shipment.unpack(root, only="user/")
         request = shipment.remote_request(root)
         with _without_users_folders(shipment, root / "user"):
-            _require_imports(shipment)
+            _require_imports(shipment, root / "user")
             with _as_on_host(shipment, root / "user"):
                 try:
                     plan = make_plan(request)
                     lines = preview(plan, request, hardware)
                 except (FileNotFoundError, ModuleNotFoundError) as error:
                     raise _missing(getattr(error, "filename", None) or error) from error
-    # With no data of the user's, a digest is of the host's own, such as its standard library.
-    unknown = (".digest",) if shipment.in_cloud and not shipment.has_data else ()
-    return lines + _check_workdir(plan.workdir, plan.manifest(request), unknown)
+    unsure = _known_only_there(plan, root, shipment.in_cloud)
+    return lines + _check_workdir(plan.workdir, plan.manifest(request), unsure)
+
+
+def _known_only_there(plan: Plan, root: Path, in_cloud: bool) -> set[str]:
+    """Paths beside the study's file; and without data of the user's, a digest of the host's own."""
+    keys = plan.study.data_keys
+    hosts_data = in_cloud and not any(job.config[key] for job in plan.jobs for key in keys)
+    return {
+        key
+        for values in (plan.settings, *(job.entry.definition for job in plan.jobs))
+        for key, value in values.items()
+        if str(root) in str(value) or (hosts_data and key.endswith(".digest"))
+    }
 
 
 def _missing(what: object) -> InputError:
@@ -76,22 +88,29 @@ def _without_users_folders(shipment: Shipment, unpacked: Path) -> Iterator[None]
         forget({unpacked})
 
 
-def _require_imports(shipment: Shipment) -> None:
+def _require_imports(shipment: Shipment, user: Path) -> None:
     """Imports inside functions count too, since `measure` cannot be rehearsed."""
-    code = {n.removeprefix("user/"): c for n, c in shipment.files.items() if n.startswith("user/")}
-    names = {module for n, c in code.items() if n.endswith(".py") for module in _imports(c)}
-    for file in own_files(shipment.request).values():
-        for stem in (name.replace(".", "/") for name in sorted(names)):
-            for module in f"{stem}.py", f"{stem}/__init__.py":
-                if module not in code and (beside := Path(file).parent / module).exists():
-                    raise _missing(beside)
-    present = {*sys.stdlib_module_names, *PACKAGES, *(Path(n).parts[0].split(".")[0] for n in code)}
-    if not (outside := sorted({name.partition(".")[0] for name in names} - present)):
+    own = list(map(Path, own_files(shipment.request).values()))
+    reached, outside = [file.name for file in own], set()
+    for file in reached:  # which grows
+        for name in _imports((user / file).read_bytes()):
+            top, *inner = name.split(".")
+            if top in (*sys.stdlib_module_names, *PACKAGES):
+                continue
+            stems = itertools.accumulate([top, *inner], "{}/{}".format)
+            for module in (stem + end for stem in stems for end in (".py", "/__init__.py")):
+                if (user / module).exists():
+                    reached += [module] * (module not in reached)
+                elif beside := [f.parent / module for f in own if (f.parent / module).exists()]:
+                    raise _missing(beside[0])
+            if not (user / top).is_dir() and f"{top}.py" not in reached:
+                outside.add(top)
+    if not outside:
         return
     if shipment.in_cloud:
-        absent = requirements.absent(outside, shipment.requirements)
+        absent = requirements.absent(sorted(outside), shipment.requirements)
     else:
-        absent = [module for module in outside if not importlib.util.find_spec(module)]
+        absent = [module for module in sorted(outside) if not importlib.util.find_spec(module)]
     if absent:
         remedy = "name its package with --pip" if shipment.in_cloud else "install it"
         raise InputError(f"the module {absent[0]} would be missing on the cluster; {remedy}")
@@ -109,8 +128,7 @@ def _imports(source: bytes) -> Iterator[str]:
             for child in ast.iter_child_nodes(node):
                 yield from walk(child)
 
-    with contextlib.suppress(SyntaxError, ValueError):  # an included file may never be imported
-        yield from walk(ast.parse(source))
+    return walk(ast.parse(source))
 
 
 @contextlib.contextmanager
@@ -154,14 +172,14 @@ def _asked_for_by(user: Path, frame: FrameType) -> bool:
     return False
 
 
-def _check_workdir(path: str, wanted: Manifest, unknown: tuple[str, ...]) -> list[str]:
+def _check_workdir(path: str, wanted: Manifest, unsure: set[str]) -> list[str]:
     """A launch needs no access to the bucket, so one that cannot be read is only noted."""
     require_plain_path(path)
     outcome: Future = Future()
 
     def check() -> None:
         try:
-            outcome.set_result(Workdir(path).merged(wanted, unknown))
+            outcome.set_result(Workdir(path).merged(wanted, unsure))
         except Exception as error:
             outcome.set_exception(error)
 

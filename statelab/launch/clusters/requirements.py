@@ -20,11 +20,13 @@ def pinned(extras: Iterable[str]) -> Iterator[str]:
 def absent(modules: Iterable[str], requirements: Iterable[str]) -> list[str]:
     """The top-level modules that the requirements, with theirs in turn, do not bring.
 
-    A module that is not installed here is taken to be named after its package.
+    A URL, or a package that is not installed here, may bring anything.
     """
     try:
         waiting, found = list(map(Requirement, requirements)), set()
-    except InvalidRequirement:  # a bare URL, which may bring anything
+    except InvalidRequirement:
+        return []
+    if not all(_installed(needed.name) for needed in waiting):
         return []
     while waiting:
         needed = waiting.pop()

@@ -46,25 +46,28 @@ class Shipment:
         files[f"statelab-{version}.dist-info/METADATA"] = metadata.encode()
         own = [Path(file) for file in own_files(request).values()]
         neighbours = imported_neighbours({path.resolve().parent for path in own})
-        shipment = cls(request, files, {}, list(map(Path, include)))
         for name, path in [*((p.name, p) for p in own), *(found[1:] for found in neighbours)]:
-            shipment = shipment.with_data({name: path})
+            if files.setdefault(f"user/{name}", code := path.read_bytes()) != code:
+                raise _clash(name)
+        shipment = cls(request, files, {}, list(map(Path, include)))
         for path in shipment.included:
-            shipment = shipment.with_data({path.name or path.resolve().name: path})
+            shipment = shipment.with_data(
+                {path.resolve().name if path.is_dir() else path.name: path}
+            )
         return shipment
 
     def with_data(self, places: Mapping[str, Path]) -> "Shipment":
-        """Add files or folders at these places among the user's. Python files count as code."""
-        files, data = dict(self.files), dict(self.data)
+        """Add files or folders at these places among the user's."""
+        data = dict(self.data)
         for place, path in places.items():
             for name, file in files_under(f"user/{place}", path):
-                if file.suffix == ".py":
-                    clash = files.setdefault(name, content := file.read_bytes()) != content
+                if name in self.files:
+                    same = self.files[name] == file.read_bytes()
                 else:
-                    clash = not data.setdefault(name, file.absolute()).samefile(file)
-                if clash:
-                    raise InputError(f"two different files would be shipped as {name}; rename one")
-        return dataclasses.replace(self, files=files, data=data)
+                    same = data.setdefault(name, file.absolute()).samefile(file)
+                if not same:
+                    raise _clash(name.removeprefix("user/"))
+        return dataclasses.replace(self, data=data)
 
     def with_files(self, texts: Mapping[str, str]) -> "Shipment":
         encoded = {name: text.encode() for name, text in texts.items()}
@@ -78,10 +81,6 @@ class Shipment:
     @property
     def data_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.data.values())
-
-    @property
-    def has_data(self) -> bool:
-        return any(n.startswith("user/") and not n.endswith(".py") for n in self.files | self.data)
 
     @property
     def uploads(self) -> dict[str, Path]:
@@ -147,6 +146,10 @@ class Shipment:
         for name in shown:
             lines += ["", f"--- {name}", *self.files[name].decode().splitlines()]
         return "".join(f"# {line}".rstrip() + "\n" for line in "\n".join(lines).splitlines())
+
+
+def _clash(name: str) -> InputError:
+    return InputError(f"two different files to ship are called {name}; rename one")
 
 
 def own_files(request: Request) -> dict[str, str]:

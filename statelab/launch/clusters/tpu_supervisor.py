@@ -15,10 +15,15 @@ POLL_SECONDS = 20.0
 REPLACEMENTS = 100  # attempts in a row, which with their pauses take about 14 hours
 _FIRST_POLLS = 15  # for hosts that were never reached, where the cause is likely ssh's set-up
 _LATER_POLLS = 90  # for hosts that have gone silent, which may still be training
+_STEADY_SECONDS = 300  # a connection that lasts this long has worked
 _FINISHED, _FAILED, _BAD_INPUT = 0, 101, 102  # from tpu_host.sh
 # A node can be in these states while its queued resource still says ACTIVE.
 _LOST = ("PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "DELETING", "HIDING", "HIDDEN")
 _RECOVERING = ("CREATING", "STARTING", "RESTARTING", "REIMAGING", "REPAIRING", "UNHIDING")
+
+
+class LeftRunning(Exception):
+    """The fault may be at this end, so the TPU must not be deleted."""
 
 
 @dataclasses.dataclass
@@ -31,6 +36,7 @@ class Supervisor:
 
     def see_through(self, exists: bool) -> None:
         """Return once the run has finished."""
+        self.reached = exists  # by an earlier launch
         if not exists and not self._do("create"):
             raise click.ClickException("gcloud could not create the TPU")
         previous = None
@@ -59,27 +65,32 @@ class Supervisor:
 
     def _follow(self) -> bool:
         """Start or rejoin the run, and say whether it has finished."""
-        if not self._do("copy"):
-            self._look_into_silence()
-            return False
-        self.reached, self.replacements, self.silent_polls = True, 0, 0
-        outcome = self.call(self.commands["run"]).returncode
+        outcome, began = None, time.monotonic()
+        if self._do("copy"):
+            self.reached, self.replacements = True, 0
+            outcome = self.call(self.commands["run"]).returncode
+            if time.monotonic() - began > _STEADY_SECONDS:
+                self.silent_polls = 0
+        if outcome == _FINISHED:
+            return True
         if outcome == _BAD_INPUT:
             raise InputError("the run refused its input on the TPU; its log is above")
-        # The hosts of a slice do not go at one moment, and the last ones crash without their peers.
-        if outcome == _FAILED and self._node_state() not in _LOST:
-            raise click.ClickException("the run kept failing on the TPU; its log is above")
-        if outcome == _FAILED:
-            self._replace()
-        return outcome == _FINISHED
+        self._look_into(crashed=outcome == _FAILED)
+        return False
 
-    def _look_into_silence(self) -> None:
-        node = self._node_state()
-        self.silent_polls += self.reached or node not in _RECOVERING
-        if node in _LOST or self.silent_polls >= _LATER_POLLS:
-            click.echo(f"Its hosts are {node if node in _LOST else 'silent'}.", err=True)
+    def _look_into(self, crashed: bool) -> None:
+        node, self.silent_polls = self._node_state(), self.silent_polls + 1
+        if crashed and node == "READY":
+            raise click.ClickException("the run kept failing on the TPU; its log is above")
+        # The hosts of a slice do not go at one moment, and the last ones crash without their peers.
+        if node in _LOST or (
+            node in _RECOVERING and (crashed or self.silent_polls >= _LATER_POLLS)
+        ):
+            click.echo(f"Its hosts are {node}.", err=True)
             self._replace()
-        elif not self.reached and self.silent_polls >= _FIRST_POLLS:
+        elif self.reached and self.silent_polls >= _LATER_POLLS:
+            raise LeftRunning("the TPU's hosts no longer answer ssh")
+        elif not self.reached and node not in _RECOVERING and self.silent_polls >= _FIRST_POLLS:
             raise click.ClickException("could not reach the TPU's hosts over ssh")
 
     def _replace(self) -> None:

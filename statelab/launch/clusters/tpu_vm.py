@@ -18,7 +18,7 @@ from statelab.launch.clusters.cloud import (
     pack,
 )
 from statelab.launch.clusters.shipment import ARCHIVE, Shipment
-from statelab.launch.clusters.tpu_supervisor import Supervisor
+from statelab.launch.clusters.tpu_supervisor import LeftRunning, Supervisor
 from statelab.launch.errors import InputError
 from statelab.launch.plan import Plan
 
@@ -72,10 +72,17 @@ class TpuVm:
                     f"{name} has this workdir, with other code or options. "
                     f"Wait for it, or stop it with: {delete}"
                 )
+            spared = False
             try:
                 supervisor.see_through(exists=bool(existing))
+            except LeftRunning as error:
+                spared = True
+                raise click.ClickException(
+                    f"{error}. {name} may still be training, and deletes itself once idle. "
+                    f"Launch again to follow it, or stop it with: {delete}"
+                ) from error
             finally:
-                if not supervisor.delete():
+                if not spared and not supervisor.delete():
                     raise click.ClickException(f"{name} may still be billed. Run: {delete}")
         click.echo(f"Finished, and {name} is deleted. Results: {shipment.request.workdir}")
 
