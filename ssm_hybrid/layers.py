@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ssm_hybrid.scan import causal_conv
+
 CONVOLUTION_TAPS = 4
 
 
@@ -71,13 +73,9 @@ class ShortConvolution(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, tail: Array | None) -> tuple[Array, Array]:
-        batch, length, channels = x.shape
-        start = uniform(CONVOLUTION_TAPS)
+        channels, start = x.shape[-1], uniform(CONVOLUTION_TAPS)
         # With three axes, Muon does not take the taps for a matrix.
         taps = self.param("kernel", start, (CONVOLUTION_TAPS, 1, channels))
-        x = jnp.concatenate([empty_tail(batch, channels) if tail is None else tail, x], axis=1)
-        # Shifted products fuse into one loop; XLA's grouped convolution is far slower on a CPU.
-        y = sum(tap * x[:, shift : shift + length] for shift, tap in enumerate(taps))
-        if self.bias:
-            y += self.param("bias", start, (channels,))
-        return nn.silu(y), x[:, length:]
+        bias = self.param("bias", start, (channels,)) if self.bias else None
+        y, tail = causal_conv(x, taps[:, 0], bias=bias, initial_state=tail)
+        return nn.silu(y), tail

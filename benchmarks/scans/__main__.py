@@ -13,6 +13,8 @@ SUITES: dict[str, tuple[Callable[..., None], Sequence[problems.Shape]]] = {
     "delta": (suites.delta, problems.DELTA_SHAPES),
     "other-shapes": (suites.delta, problems.OTHER_DELTA_SHAPES),
     "diagonal": (suites.diagonal, problems.DIAGONAL_SHAPES),
+    "variants": (suites.variants, [(16, 256, 4, 32), (2, 1024, 4, 64), (1, 1024, 4, 128)]),
+    "selective": (suites.selective, [(1, 4096, 8192, 16), (8, 512, 256, 16)]),
     "decode": (suites.decode, problems.DECODE_SHAPES),
     "scaling": (suites.scaling, [(1, 4**n, 2, 64) for n in range(5, 9)]),
 }

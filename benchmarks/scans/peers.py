@@ -53,7 +53,7 @@ def diagonal_jobs(
     inputs: dict[str, jax.Array], weights: jax.Array
 ) -> Iterator[tuple[str, str, Job]]:
     """Yields (peer, setting, job) for every installed diagonal scan."""
-    yield "associative_scan", "", forward_backward(_plain_associative_scan, inputs, weights)
+    yield "associative_scan", "", forward_backward(plain_associative_scan, inputs, weights)
     for unroll in (1, 4):
         rules: dict[str, Callable[..., jax.Array]] = {"lax.scan": _plain_diagonal_scan}
         if installed("recurrentgemma"):
@@ -96,10 +96,26 @@ def _plain_diagonal_scan(a: jax.Array, b: jax.Array, unroll: int) -> jax.Array:
     return jax.lax.scan(step, jnp.zeros_like(b[:, 0]), tokens, unroll=unroll)[1].swapaxes(0, 1)
 
 
-def _plain_associative_scan(a: jax.Array, b: jax.Array) -> jax.Array:
+def plain_associative_scan(a: jax.Array, b: jax.Array) -> jax.Array:
     return jax.lax.associative_scan(lambda x, y: (y[0] * x[0], y[0] * x[1] + y[1]), (a, b), axis=1)[
         1
     ]
+
+
+def plain_selective_scan(
+    x: jax.Array, dt: jax.Array, A: jax.Array, B: jax.Array, C: jax.Array, chunk: int = 64
+) -> jax.Array:
+    """Mamba-1 token by token, with a checkpoint for each chunk."""
+
+    def step(h: jax.Array, token: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        x, dt, B, C = token
+        h = jnp.exp(dt[..., None] * A) * h + (dt * x)[..., None] * B[:, None]
+        return h, (h * C[:, None]).sum(-1)
+
+    chunks = tuple(y.swapaxes(0, 1).reshape(-1, chunk, len(y), y.shape[2]) for y in (x, dt, B, C))
+    through = jax.checkpoint(functools.partial(jax.lax.scan, step))
+    y = jax.lax.scan(through, jnp.zeros((len(x), *A.shape)), chunks)[1]
+    return jax.lax.collapse(y, 0, 2).swapaxes(0, 1)
 
 
 def _recurrentgemma(a: jax.Array, b: jax.Array, unroll: int) -> jax.Array:
@@ -140,7 +156,7 @@ def maxtext(
     """MaxText's chunked rule, with the arguments of `delta_rule`."""
     # It has no ungated form; a constant gate lets XLA fold away what it can.
     gate = jnp.zeros_like(beta) if log_decay is None else log_decay
-    return _maxtext_rule()(q, k, v, gate, beta, compute_dtype=jnp.float32, **settings)[0]
+    return _maxtext_rule()(q, k, v, gate, beta, compute_dtype=v.dtype, **settings)[0]
 
 
 def _transformers(inputs: dict[str, jax.Array], weights: jax.Array, chunk_size: int) -> Job:

@@ -55,6 +55,16 @@ def diagonal_problem(shape: Shape) -> Problem:
     return jax.tree.map(jnp.asarray, (inputs, cotangent))
 
 
+def selective_problem(shape: Shape) -> Problem:
+    """Mamba's initial A, steps uniform on [0, 0.1], and a cotangent."""
+    rng, (batch, length, channels, size) = np.random.default_rng(0), shape
+    x, cotangent = rng.standard_normal((2, batch, length, channels), np.float32)
+    B, C = rng.standard_normal((2, batch, length, size), np.float32)
+    A = -np.tile(np.arange(1, size + 1, dtype=np.float32), (channels, 1))
+    inputs = {"x": x, "dt": 0.1 * rng.random(x.shape, np.float32), "A": A, "B": B, "C": C}
+    return jax.tree.map(jnp.asarray, (inputs, cotangent))
+
+
 def delta_floor_ms(shape: Shape) -> float:
     """Each token reads, writes and reads a K×V state: 6KV flops, and twice that going backward."""
     return 18 * np.prod(shape) * shape[-1] / peak_flops_per_ms()

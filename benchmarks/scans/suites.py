@@ -49,6 +49,47 @@ def diagonal(shapes: Sequence[Shape], rounds: int) -> None:
         row(shape, problems.diagonal_floor_ms(shape), *cells, *leads)
 
 
+def variants(shapes: Sequence[Shape], rounds: int) -> None:
+    """Gated `delta_rule`, forward and backward, and each change's time as a multiple of that."""
+    names = ("a gate a channel", "4 documents", "bfloat16", "chunks of 128", "chunks of 256")
+    header("B, T, H, D", "ms", *names)
+    for shape in shapes:
+        inputs, weights = problems.delta_problem(shape, gated=True)
+        ids = jnp.broadcast_to(4 * jnp.arange(shape[1]) // shape[1], shape[:2])
+        changes: list[tuple[dict, dict]] = [
+            ({}, {}),
+            ({"log_decay": jnp.broadcast_to(inputs["log_decay"][..., None], shape)}, {}),
+            ({}, {"segment_ids": ids}),
+            ({name: inputs[name].astype(jnp.bfloat16) for name in "qkv"}, {}),
+            ({}, {"chunk_size": 128}),
+            ({}, {"chunk_size": 256}),
+        ]
+        jobs = {
+            index: forward_backward(
+                lambda options=options, **x: scan.delta_rule(**x, **options)[0].astype(float),
+                inputs | changed,
+                weights,
+            )
+            for index, (changed, options) in enumerate(changes)
+        }
+        usual, *others = median_ms(jobs, rounds).values()
+        row(shape, usual, *(f"{ms / usual:.2f}×" for ms in others))
+
+
+def selective(shapes: Sequence[Shape], rounds: int) -> None:
+    """`selective_scan`, forward and backward, beside a `lax.scan` checkpointed every 64 tokens."""
+    header("B, T, D, N", "ms", "scratch GiB", "lax.scan", "scratch GiB", "lead")
+    for shape in shapes:
+        problem = problems.selective_problem(shape)
+        rules = (lambda **x: scan.selective_scan(**x)[0]), peers.plain_selective_scan
+        programs = [with_gradients(rule).lower(*problem).compile() for rule in rules]
+        jobs = {program: functools.partial(program, *problem) for program in programs}
+        peers.require_same_results(*(job() for job in jobs.values()), "lax.scan")
+        ours, theirs = median_ms(jobs, rounds).values()
+        scratch = [program.memory_analysis().temp_size_in_bytes / 2**30 for program in programs]
+        row(shape, ours, scratch[0], theirs, scratch[1], f"{theirs / ours:.2f}×")
+
+
 def decode(shapes: Sequence[Shape], rounds: int) -> None:
     """Microseconds for one gated `delta_rule` token: as a jitted call, and inside a loop."""
 

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from ssm_hybrid.scan.arguments import usual_promotion
+
 Arrays = Sequence[Any]
 LinearMap = Callable[[Arrays, Arrays], Arrays]
 
@@ -24,6 +26,9 @@ def with_backward(
     `backward(inputs, saved, cotangents)` returns the inputs' cotangents, with `None` for integer
     and boolean inputs. Where no gradient is taken, XLA drops `saved` as dead code.
     """
+
+    # JAX may trace these long after the call, under whatever rules are then in force.
+    forward, backward = usual_promotion()(forward), usual_promotion()(backward)
 
     def function(inputs: Any) -> Any:
         return forward(inputs)[0]
@@ -67,7 +72,11 @@ def vjp_of_inexact(function: Callable[[Any], Any], inputs: Any) -> tuple[Any, Ca
     """`jax.vjp` of a function of one pytree, giving `None` for its integers and booleans."""
     moving, restricted = _restrict_to_inexact(function, inputs)
     outputs, pullback = jax.vjp(restricted, moving)
-    return outputs, lambda cotangents: pullback(cotangents)[0]
+    return outputs, jax.tree_util.Partial(_first, pullback)  # a pytree, so it can be saved
+
+
+def _first(pullback: Callable[[Any], tuple], cotangents: Any) -> Any:
+    return pullback(cotangents)[0]
 
 
 def _restrict_to_inexact(function: Callable[[Any], Any], inputs: Any) -> tuple[Any, Callable]:

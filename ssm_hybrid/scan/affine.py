@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from ssm_hybrid.scan.arguments import check_dtype, check_shapes, given
+from ssm_hybrid.scan.arguments import check_dtype, check_shapes, given, usual_promotion
 from ssm_hybrid.scan.devices import evaluate
 from ssm_hybrid.scan.masks import blank
 from ssm_hybrid.scan.plan import Method, affine_method, check_choices
-from ssm_hybrid.scan.states import associative_states, sequential_states
+from ssm_hybrid.scan.states import Maps, associative_states, blocked_states, sequential_states
 from ssm_hybrid.scan.tiles import Tokens
 
 
@@ -73,6 +73,7 @@ def matrix_scan(
     return _scan(_Affine(True, method, precision), arrays, axis_name)
 
 
+@usual_promotion()
 def _scan(
     recurrence: "_Affine", arrays: Tokens, axis_name: Hashable | None
 ) -> tuple[jax.Array, jax.Array]:
@@ -123,7 +124,7 @@ class _Affine:
         return state.astype(jnp.result_type(tokens["a"], tokens["b"], jnp.float32)), tokens
 
     def run(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-        states, last = self._states(*self._maps(tokens, state.dtype), state)
+        states, last = self._states(self._maps(tokens, state.dtype), state)
         if jnp.iscomplexobj(states) == jnp.iscomplexobj(tokens["b"]):
             states = states.astype(tokens["b"].dtype)
         return (states[..., 0], last[..., 0]) if self.dense else (states, last)
@@ -131,26 +132,29 @@ class _Affine:
     run_from_zero = run
 
     def summarise(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-        gains, offsets = self._maps(tokens, state.dtype)
-        zero = jnp.zeros_like(state)
-        _, gain = self._states(gains, jnp.zeros_like(gains), self._identity(gains) + zero)
-        return gain, self._states(gains, offsets, zero)[1]
+        maps, zero = self._maps(tokens, state.dtype), jnp.zeros_like(state)
+        unforced = maps._replace(offset=jnp.zeros_like(maps.gain))
+        return self._states(unforced, self._identity(maps.gain) + zero)[1], self._states(
+            maps, zero
+        )[1]
 
-    def _states(self, *maps_and_state: jax.Array) -> tuple[jax.Array, jax.Array]:
-        sequential = affine_method(self.method) == "sequential"
-        return (sequential_states if sequential else associative_states)(
-            self.apply, *maps_and_state
+    def _states(self, maps: Maps, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if affine_method(self.method) == "sequential":
+            return sequential_states(self.apply, maps, state)
+        return (
+            associative_states(self.apply, maps, state)
+            if self.dense
+            else blocked_states(maps, state)
         )
 
-    def _maps(self, tokens: Tokens, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    def _maps(self, tokens: Tokens, dtype: Any) -> Maps:
         gains, offsets, mask = (
             tokens["a"].astype(dtype),
             tokens["b"].astype(dtype),
             tokens.get("mask"),
         )
-        if "reset" in tokens:
-            gains = blank(gains, ~tokens["reset"])
-        return blank(gains, mask, self._identity(gains)), blank(offsets, mask)
+        keep = ~tokens["reset"] if "reset" in tokens else None
+        return Maps(blank(gains, mask, self._identity(gains)), blank(offsets, mask), keep)
 
     def _identity(self, gains: jax.Array) -> jax.Array:
         return (

@@ -1,6 +1,7 @@
 """Checks on arguments, with errors that name the argument and what it should be."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +41,13 @@ def given(**arguments: Any) -> dict[str, jax.Array]:
     check_dtype(arrays, "mask", [bool], "boolean")
     check_dtype(arrays, "segment_ids", [jnp.integer], "integer")
     return arrays
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """A caller's strict promotion is for its own code: here, arguments are checked first."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def _bracketed(items: Sequence[Any]) -> str:

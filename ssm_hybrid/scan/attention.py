@@ -9,9 +9,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from ssm_hybrid.scan.algebra import Algebra
-from ssm_hybrid.scan.arguments import Axes, check_dtype, check_shapes, given
+from ssm_hybrid.scan.arguments import Axes, check_dtype, check_shapes, given, usual_promotion
 from ssm_hybrid.scan.chunked import Chunked
 from ssm_hybrid.scan.devices import evaluate
+from ssm_hybrid.scan.heads import state_dtype
 from ssm_hybrid.scan.plan import Method, check_choices
 
 
@@ -27,7 +28,7 @@ def linear_attention(
     segment_ids: ArrayLike | None = None,
     method: Method | None = None,
     chunk_size: int | None = None,
-    precision: lax.PrecisionLike = "highest",
+    precision: lax.PrecisionLike = None,
     axis_name: Hashable | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Linear attention; with scalar decay this is Mamba-2, and with per-channel decay GLA.
@@ -46,7 +47,9 @@ def linear_attention(
         segment_ids: integer [B, T]. The state resets to zero where the id changes.
         method: how chunks are joined, "sequential" or "associative".
         chunk_size: tokens in a chunk. It and `method` follow the backend and shape by default.
-        precision: of the matrix products. Accelerators are faster, and inexact, at "default".
+        precision: of the matrix products. By default it follows the inputs: bfloat16 ones give
+            bfloat16 operands with float32 sums, and others give exact float32 products. Any
+            `lax.Precision`, such as "highest", gives float32 operands at that precision.
         axis_name: the `shard_map` or `pmap` axis over which time is split, if any.
 
     Returns:
@@ -74,7 +77,7 @@ def delta_rule(
     segment_ids: ArrayLike | None = None,
     method: Method | None = None,
     chunk_size: int | None = None,
-    precision: lax.PrecisionLike = "highest",
+    precision: lax.PrecisionLike = None,
     axis_name: Hashable | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """DeltaNet; with scalar decay this is Gated DeltaNet, and with per-channel decay KDA.
@@ -108,7 +111,7 @@ def delta_product(
     segment_ids: ArrayLike | None = None,
     method: Method | None = None,
     chunk_size: int | None = None,
-    precision: lax.PrecisionLike = "highest",
+    precision: lax.PrecisionLike = None,
     axis_name: Hashable | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """DeltaProduct: each token decays the state once, takes n delta-rule steps, and then reads.
@@ -127,6 +130,40 @@ def delta_product(
     return _attend(arrays, ("n",), scale, method, chunk_size, precision, axis_name)
 
 
+def dplr_rule(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    log_decay: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    initial_state: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    method: Method | None = None,
+    chunk_size: int | None = None,
+    precision: lax.PrecisionLike = None,
+    axis_name: Hashable | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """A diagonal-plus-low-rank transition, as in RWKV-7, Comba and Gated DeltaNet-2.
+
+        S_t = exp(g_t) S_{t-1} + b_t (a_tᵀ S_{t-1}) + k_t v_tᵀ,    o_t = S_tᵀ (scale · q_t)
+
+    `a` and `b` have the shape and dtype of `k`. The other arguments and the results are as in
+    `linear_attention`. The recurrence is stable when every ‖diag(exp g) + b aᵀ‖₂ ≤ 1.
+
+    >>> ones = jnp.ones((1, 3, 1, 1))
+    >>> dplr_rule(ones, ones, ones, -ones, ones / 2)[0].ravel().tolist()
+    [1.0, 1.5, 1.75]
+    """
+    arrays = given(q=q, k=k, v=v, a=a, b=b, log_decay=log_decay, initial_state=initial_state)
+    arrays |= given(mask=mask, segment_ids=segment_ids)
+    return _attend(arrays, (), scale, method, chunk_size, precision, axis_name)
+
+
+@usual_promotion()
 def _attend(
     arrays: dict[str, jax.Array],
     factor_axis: Axes,
@@ -142,6 +179,8 @@ def _attend(
         "q": ("B", "T", "G", "K"),
         "k": ("B", "T", *factor_axis, "G", "K"),
         "v": ("B", "T", *factor_axis, "H", "V"),
+        "a": ("B", "T", "G", "K"),
+        "b": ("B", "T", "G", "K"),
         "beta": ("B", "T", *factor_axis, "H"),
         "log_decay": ("B", "T", "H", "K") if per_channel else ("B", "T", "H"),
         "initial_state": ("B", "H", "K", "V"),
@@ -160,15 +199,18 @@ def _attend(
 
     # A known scale costs nothing inside the chunk; a traced one may need a gradient.
     known = not isinstance(scale, jax.Array)
-    recurrence = Chunked(float(scale) if known else 1.0, method, chunk_size, Algebra(precision))
+    dtype = arrays["v"].dtype
+    algebra = Algebra(precision or "highest", rounds=precision is None and dtype == jnp.bfloat16)
+    inside = (float(scale), dtype) if known else (1.0, state_dtype(arrays))  # or it may overflow
+    recurrence = Chunked(inside[0], method, chunk_size, algebra, inside[1])
     outputs, state = evaluate(recurrence, arrays, axes, axis_name)
-    return outputs if known else (scale * outputs).astype(outputs.dtype), state
+    return outputs if known else (outputs * scale.astype(outputs.dtype)).astype(dtype), state
 
 
 def _check_dtypes(arrays: dict[str, jax.Array]) -> None:
     check_dtype(arrays, "q", [jnp.floating], "real floating point")
     dtype = arrays["q"].dtype
-    for name in ("k", "v"):
+    for name in ("k", "v", "a", "b"):
         check_dtype(arrays, name, [dtype], f"{dtype}, like q")
     wanted = "float32" if dtype == jnp.float32 else f"float32 or, like q, {dtype}"
     for name in ("beta", "log_decay", "initial_state"):

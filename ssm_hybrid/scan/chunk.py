@@ -1,38 +1,21 @@
-"""One chunk of linear attention or the delta rule as matrix products, forward and backward.
+"""One chunk as matrix products, forward and backward. `terms.py` has the equations.
 
-Token j adds β_j k_j e_jᵀ to the state, where e_j is its prediction error (in linear attention,
-β_j = 1 and e_j = v_j). With S the state at the chunk's start and D_ij the decay from j to i,
-
-    e_i = v_i − Sᵀ D_i0 k_i − Σ_{j<i} (k_iᵀ D_ij k_j) β_j e_j
-    o_i = Sᵀ D_i0 q_i + Σ_{j≤i} (q_iᵀ D_ij k_j) β_j e_j
-    S'  = D_C0 S + Σ_j D_Cj k_j β_j e_jᵀ
-
-The first line is a unit triangular system (Yang et al., arXiv:2406.06484).
+A CPU calls `forward` and `backward` a chunk at a time. An accelerator calls their parts: only
+`advance` and `retreat` need the chunks in order.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
 from ssm_hybrid.scan.adjoint import vjp_of_inexact
-from ssm_hybrid.scan.algebra import Algebra, row_sums, spread
-from ssm_hybrid.scan.decay import decay_within
-from ssm_hybrid.scan.heads import factors_in, split_heads
+from ssm_hybrid.scan.algebra import Algebra, row_sums
+from ssm_hybrid.scan.heads import for_each_head, split_heads
+from ssm_hybrid.scan.terms import Terms, terms_of
 from ssm_hybrid.scan.tiles import Tokens
 
-
-class Terms(NamedTuple):
-    """The parts of the equations that do not depend on the state; each is [B, H, rows, columns]."""
-
-    values: jax.Array
-    queries: jax.Array  # D_i0 q_i
-    query_scores: jax.Array  # (q_iᵀ D_ij k_j) β_j
-    write_keys: jax.Array  # D_Cj k_j β_j
-    total_decay: jax.Array | None  # D_C0
-    read_keys: jax.Array | None  # D_i0 k_i
-    key_scores: jax.Array | None  # (k_iᵀ D_ij k_j) β_j
+Pair = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,81 +28,128 @@ class ChunkStep:
 
     scale: float
     algebra: Algebra
+    output_dtype: Any
 
     def forward(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array, Any]:
-        dot, t = self.algebra.dot, self._terms(state, tokens)
-        errors, memo = t.values, None
-        if t.key_scores is not None and t.read_keys is not None:
-            inverse = self.algebra.invert(t.key_scores)
-            errors = dot(inverse, t.values - dot(t.read_keys, state))
-            memo = inverse.mT, errors
-        outputs = dot(t.queries, state) + dot(t.query_scores, errors)
-        state = _decayed(state, t.total_decay) + self.algebra.dot_columns(t.write_keys, errors)
-        if outputs.shape[2] == 1:
+        t = self.terms(state, tokens)
+        inverse = self.inverse(t)
+        after, errors = self.advance(state, t, inverse)
+        outputs = self.read(state, t, errors)
+        if outputs.shape[1] == 1:
             # Reading last, when decoding, lets XLA update the state in place.
-            outputs = dot(split_heads(tokens, self.scale).q, state)
-        return state, outputs.swapaxes(1, 2).astype(tokens["v"].dtype), memo
+            q = for_each_head(self.scale * split_heads(tokens).q, state.shape[1])
+            outputs = self._by_token(self.algebra.dot(q, after))
+        return after, outputs, None if inverse is None else (inverse.mT, errors)
 
     def backward(
         self, state: jax.Array, tokens: Tokens, memo: Any, d_state: jax.Array, d_outputs: jax.Array
     ) -> tuple[jax.Array, Tokens]:
-        dot, dot_rows = self.algebra.dot, self.algebra.dot_rows
-        dot_columns = self.algebra.dot_columns
-        t, pullback = vjp_of_inexact(lambda x: self._terms(state, x), tokens)
-        d_outputs = d_outputs.swapaxes(1, 2).astype(state.dtype)
+        t, pullback = vjp_of_inexact(lambda x: self.terms(state, x), tokens)
+        inverse_transposed, errors = memo or (None, t.values)
+        d_outputs = self.by_head(d_outputs, t)
+        d_start, d_values = self.retreat(d_state, t, self.unread(t, d_outputs), inverse_transposed)
+        return d_start, pullback(self.gradients(state, t, errors, d_state, d_values, d_outputs))
 
-        d_values = dot_columns(t.query_scores, d_outputs) + dot(t.write_keys, d_state)
-        d_start = _decayed(d_state, t.total_decay) + dot_columns(t.queries, d_outputs)
-        errors, d_read_keys, d_key_scores, d_total_decay = t.values, None, None, None
-        if memo is not None:
-            inverse_transposed, errors = memo
-            d_values = dot(inverse_transposed, d_values)
-            d_predictions = -d_values
-            d_start += dot_columns(t.read_keys, d_predictions)
-            d_read_keys = dot_rows(d_predictions, state)
-            d_key_scores = dot_rows(d_predictions, errors)
+    def terms(self, state: jax.Array, tokens: Tokens) -> Terms:
+        t = terms_of(split_heads(tokens), self.scale, self.algebra)
+        if state.size:
+            return t
+        keys = jax.tree.map(lambda x: x[..., :0], (t.queries, t.write_keys, t.read_keys))
+        return t._replace(
+            **dict(zip(("queries", "write_keys", "read_keys"), keys, strict=True)),
+            total_decay=None,
+            direct_state=None,
+        )
+
+    def inverse(self, t: Terms) -> jax.Array | None:
+        if t.key_scores is None:
+            return None
+        return self.algebra.invert(t.key_scores)
+
+    def advance(self, state: jax.Array, t: Terms, inverse: jax.Array | None = None) -> Pair:
+        """The state after the chunk, and e."""
+        errors = t.values
+        if t.read_keys is not None:
+            errors = self.algebra.stored(
+                self._solve(inverse, errors - self.algebra.dot(t.read_keys, state))
+            )
+        after = _decayed(state, t.total_decay) + self.algebra.dot_columns(t.write_keys, errors)
+        return _plus(after, t.direct_state), errors
+
+    def read(self, state: jax.Array, t: Terms, errors: jax.Array) -> jax.Array:
+        """The outputs, [B, C, H, V]."""
+        dot = self.algebra.rough.dot
+        outputs = dot(t.queries, state) + dot(t.query_scores, errors)
+        return self._by_token(_plus(outputs, t.direct_outputs))
+
+    def by_head(self, d_outputs: jax.Array, t: Terms) -> jax.Array:
+        return d_outputs.swapaxes(1, 2).astype(t.queries.dtype)
+
+    def unread(self, t: Terms, d_outputs: jax.Array) -> Pair:
+        """The transpose of `read`: the outputs' part in the cotangents of the state and of e."""
+        dot_columns = self.algebra.dot_columns
+        return dot_columns(t.queries, d_outputs), dot_columns(t.query_scores, d_outputs)
+
+    def retreat(
+        self,
+        d_state: jax.Array,
+        t: Terms,
+        unread: Pair,
+        inverse_transposed: jax.Array | None = None,
+    ) -> Pair:
+        """The transpose of `advance`: the cotangents of the state before the chunk, and of u."""
+        d_values = self._solve(
+            inverse_transposed, unread[1] + self.algebra.dot(t.write_keys, d_state)
+        )
+        d_start = _decayed(d_state, t.total_decay) + unread[0]
+        if t.read_keys is not None:
+            d_start += self.algebra.dot_columns(t.read_keys, -d_values)
+        return d_start, self.algebra.stored(d_values)
+
+    def _solve(self, inverse: jax.Array | None, x: jax.Array) -> jax.Array:
+        """Never rounded: where keys repeat, the inverse's errors would all add up."""
+        return x if inverse is None else self.algebra.exact.dot(inverse, x)
+
+    def gradients(
+        self,
+        state: jax.Array,
+        t: Terms,
+        errors: jax.Array,
+        d_state: jax.Array,
+        d_values: jax.Array,
+        d_outputs: jax.Array,
+    ) -> Terms:
+        dot_rows, d_total_decay = self.algebra.rough.dot_rows, None
         if t.total_decay is not None:
-            d_total_decay = row_sums(d_state * state)
+            d_total_decay = row_sums(d_state.astype(t.total_decay.dtype) * state)
             if t.total_decay.shape[-2] == 1:
                 d_total_decay = row_sums(d_total_decay.mT)
-        d_terms = Terms(
+        every = Terms(
             values=d_values,
             queries=dot_rows(d_outputs, state),
-            query_scores=dot_rows(d_outputs, errors),
+            query_scores=self.algebra.dot_rows(d_outputs, errors),
             write_keys=dot_rows(errors, d_state),
             total_decay=d_total_decay,
-            read_keys=d_read_keys,
-            key_scores=d_key_scores,
+            read_keys=dot_rows(-d_values, state),
+            key_scores=self.algebra.dot_rows(-d_values, errors),
+            direct_outputs=d_outputs,
+            direct_state=d_state,
         )
-        return d_start, pullback(d_terms)
+        return jax.tree.map(
+            lambda x, d: None if x is None else d.astype(x.dtype), t, every, is_leaf=_is_none
+        )
 
-    def _terms(self, state: jax.Array, tokens: Tokens) -> Terms:
-        q, k, v, beta, _ = heads = split_heads(tokens, self.scale)
-        factors, corrects = factors_in(tokens), beta is not None
-        beta_k = k if beta is None else spread(beta, k) * k
-        decay = decay_within(heads, self.algebra)
-        # Rows are factors. A token's query sees the state after the last of its factors.
-        every, last = slice(None), slice(factors - 1, None, factors)
-        causal = np.tri(k.shape[2], dtype=bool)
-        terms = Terms(
-            values=v,
-            queries=decay.since_start(q, last),
-            query_scores=decay.scores(q, last, beta_k, causal[last]),
-            write_keys=decay.until_end(beta_k),
-            total_decay=decay.total(),
-            read_keys=decay.since_start(k, every) if corrects else None,
-            key_scores=decay.scores(k, every, beta_k, ~causal.T) if corrects else None,
-        )
-        if state.size:
-            return terms
-        none_of_q, none_of_k = (jax.lax.slice_in_dim(x, 0, 0, axis=-1) for x in (q, k))
-        return terms._replace(
-            queries=none_of_q,
-            write_keys=none_of_k,
-            read_keys=none_of_k if corrects else None,
-            total_decay=None,
-        )
+    def _by_token(self, outputs: jax.Array) -> jax.Array:
+        return outputs.swapaxes(1, 2).astype(self.output_dtype)
 
 
 def _decayed(state: jax.Array, decay: jax.Array | None) -> jax.Array:
     return state if decay is None else decay * state
+
+
+def _plus(x: jax.Array, y: jax.Array | None) -> jax.Array:
+    return x if y is None else x + y
+
+
+def _is_none(x: Any) -> bool:
+    return x is None

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ssm_hybrid.scan.arguments import Axes
+from ssm_hybrid.scan.arguments import Axes, usual_promotion
 from ssm_hybrid.scan.masks import document_starts
+from ssm_hybrid.scan.states import Maps
 from ssm_hybrid.scan.tiles import Tokens
 
 
@@ -41,7 +42,8 @@ def evaluate(
 
     `axes` names the axes of every array, and also of "initial_state" and "outputs".
     """
-    return _evaluate(recurrence, tuple(axes.items()), axis_name, arrays)
+    with usual_promotion():
+        return _evaluate(recurrence, tuple(axes.items()), axis_name, arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -76,9 +78,10 @@ def _explicit_layout(arrays: Tokens, axes: Mapping[str, Axes]) -> tuple[Any, dic
             if over is None:
                 continue
             mesh, axis = sharding.mesh, "H" if axis == "G" else axis
-            # The recurrence couples the entries along K, n and d, so those stay whole.
+            # The recurrence couples the entries along these axes, so they stay whole.
+            coupled = "K", "n", "d", "N", "W", "W − 1"
             taken = jax.tree.leaves(split)
-            if axis not in ("K", "n", "d", *split) and set(taken).isdisjoint(jax.tree.leaves(over)):
+            if axis not in (*coupled, *split) and set(taken).isdisjoint(jax.tree.leaves(over)):
                 split[axis] = over
     if mesh is not None and "H" in split and sizes["G"] > 1:
         devices = math.prod(mesh.shape[name] for name in jax.tree.leaves(split["H"]))
@@ -100,8 +103,9 @@ def _evaluate_locally(
         return run(state, tokens)
 
     # Each device condenses its stretch of time to one affine map, and applies the earlier ones.
-    maps = lax.all_gather(recurrence.summarise(state, tokens), axis_name)
-    _, starts = lax.scan(lambda s, m: (recurrence.apply(m[0], s) + m[1], s), state, maps)
+    keep = ~tokens["reset"].any(1) if "reset" in tokens else None
+    maps = lax.all_gather(Maps(*recurrence.summarise(state, tokens), keep), axis_name)
+    _, starts = lax.scan(lambda s, m: (m.of(recurrence.apply, s), s), state, maps)
     here = lax.axis_index(axis_name)
     outputs, state = recurrence.run(starts[here], tokens)
     return outputs, lax.psum(jnp.where(here == len(starts) - 1, state, 0), axis_name)

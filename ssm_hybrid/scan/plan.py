@@ -5,6 +5,8 @@ import math
 import numbers
 from typing import Literal, get_args
 
+import jax
+
 from ssm_hybrid.scan.backend import on_cpu
 
 Method = Literal["sequential", "associative"]
@@ -13,16 +15,22 @@ Method = Literal["sequential", "associative"]
 _CPU_TILE_FLOATS = 160_000
 # The largest K·V for which a CPU is faster token by token.
 _TINY_STATE = 32
+# States of this many entries keep an accelerator busy for longer than a kernel takes to launch.
+_FILLING_STATE = 2**20
+# Of the keys in an accelerator's tile, by whether gates are per channel, which takes more scratch.
+_TILE_ENTRIES = {False: 2**26, True: 2**21}
+_SELECTIVE_STATES = 2**23  # Numbers in a chunk's states.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`rows` sequences go through `chunk` tokens at a time (all rows, if associative)."""
+    """Tiles of `rows` sequences and `span` tokens. A tile is one chunk, unless it has `pieces`."""
 
-    method: Method
     rows: int
-    chunk: int
-    tiny: bool = False  # Whether to loop over a chunk's tokens rather than multiply matrices.
+    span: int
+    pieces: int = 0
+    chunk: int = 0
+    tiny: bool = False  # Whether to loop over a tile's tokens rather than multiply matrices.
 
 
 def check_choices(method: Method | None, chunk_size: int | None = None) -> None:
@@ -43,25 +51,40 @@ def attention_plan(
     factors: int,
     method: Method | None,
     chunk_size: int | None,
+    by_channel: bool = False,
 ) -> Plan:
     """The plan for `length` tokens that each make `factors` updates to a state [B, H, K, V]."""
     batch, heads, key_size, value_size = state_shape
     width = math.isqrt(key_size * value_size)
-    if on_cpu():
-        # Work inside a chunk grows with its size, and work on the state shrinks. Few heads need
-        # longer chunks, to spread the fixed cost of starting each operation.
-        updates = 64 if width > 96 else 32 if width > 32 or batch * heads <= 4 else 16
+    if length == 1:
+        return Plan(batch, 1)
+    if not on_cpu():
+        updates = 128 if width > 96 and not by_channel else 64 if width > 24 else 16
         chunk = min(chunk_size or _chunk_near(updates // factors, length), length)
-        rows = _cpu_rows(batch, heads * max(chunk * factors, width) ** 2)
-        tiny = key_size * value_size <= _TINY_STATE and length > 1
-        if tiny and method is None and chunk_size is None:
-            return Plan("sequential", rows, chunk, tiny=True)
-        method = method or "sequential"
-    else:
-        chunk, rows = min(chunk_size or max(1, 64 // factors), length), batch
-        # A large state fills the device by itself, and makes the K×K transitions dear.
-        method = method or ("sequential" if math.prod(state_shape) >= 2**21 else "associative")
-    return Plan(method, rows if method == "sequential" else batch, chunk)
+        chunks, entries = math.ceil(length / chunk), batch * heads * length * factors * width
+        spans = min(chunks, math.ceil(entries / _TILE_ENTRIES[by_channel]))
+        chunks = math.ceil(chunks / spans)
+        pieces = _pieces(math.prod(state_shape), chunks, method)
+        return Plan(batch, min(chunks * chunk, length), pieces, chunk)
+    # Work inside a chunk grows with its size, and work on the state shrinks. Few heads need
+    # longer chunks, to spread the fixed cost of starting each operation.
+    updates = 64 if width > 96 else 32 if width > 32 or batch * heads <= 4 else 16
+    chunk = min(chunk_size or _chunk_near(updates // factors, length), length)
+    if method == "associative":
+        return Plan(batch, length, math.ceil(length / chunk), chunk)
+    tiny = key_size * value_size <= _TINY_STATE and method is None and chunk_size is None
+    return Plan(_cpu_rows(batch, heads * max(chunk * factors, width) ** 2), chunk, tiny=tiny)
+
+
+def _pieces(state_size: int, chunks: int, method: Method | None) -> int:
+    """Pieces take five sweeps in place of two, so they must be many to pay.
+
+    Under `vmap` the state is larger than it looks, so they are kept for long sequences.
+    """
+    if method is not None:
+        return chunks if method == "associative" else 1
+    wanted = min(_FILLING_STATE / state_size, chunks / 16)
+    return math.ceil(chunks / math.ceil(chunks / wanted)) if wanted >= 4 else 1
 
 
 def stateless_plan(state_shape: tuple[int, ...], length: int, factors: int) -> Plan | None:
@@ -69,14 +92,28 @@ def stateless_plan(state_shape: tuple[int, ...], length: int, factors: int) -> P
     batch, heads, key_size, value_size = state_shape
     updates, width = length * factors, math.isqrt(key_size * value_size)
     if not on_cpu():
-        return Plan("sequential", batch, length) if length > 1 and updates <= 64 else None
+        return Plan(batch, length) if length > 1 and updates <= 64 else None
     if length == 1 or updates > 48 or key_size * value_size <= _TINY_STATE:
         return None
-    return Plan("sequential", _cpu_rows(batch, heads * updates * max(updates, width)), length)
+    return Plan(_cpu_rows(batch, heads * updates * max(updates, width)), length)
+
+
+def selective_plan(state_shape: tuple[int, ...], length: int, chunk_size: int | None) -> Plan:
+    """About as many states are held within a chunk as between chunks, or on an accelerator more."""
+    batch, *sizes = state_shape
+    chunk = math.isqrt(length) // 2
+    if not on_cpu():
+        chunk = max(chunk, _SELECTIVE_STATES // math.prod(state_shape))
+    chunk = min(chunk_size or _chunk_near(chunk, length), length)
+    return Plan(_cpu_rows(batch, math.prod(sizes)) if on_cpu() else batch, chunk)
 
 
 def _cpu_rows(batch: int, floats_per_row: int) -> int:
-    return _divisor_near(_CPU_TILE_FLOATS / floats_per_row, batch)
+    """Every device that may hold a part of the batch gets some of each tile's rows."""
+    mesh = jax.sharding.get_abstract_mesh()
+    devices = jax.device_count() if mesh.empty else math.prod(mesh.shape[a] for a in mesh.auto_axes)
+    ways = math.gcd(batch, devices)
+    return ways * _divisor_near(_CPU_TILE_FLOATS / floats_per_row / ways, batch // ways)
 
 
 def _chunk_near(target: int, length: int) -> int:

@@ -68,6 +68,58 @@ def delta_product(
     return outputs.astype(v.dtype), state
 
 
+def dplr_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    a: Array,
+    b: Array,
+    *,
+    log_decay: Array | None = None,
+    scale: Array | float | None = None,
+    **options: Any,
+) -> Result:
+    """Decay, add b (aᵀ S) from the undecayed state, add k vᵀ, read."""
+    (batch, _, heads, value_size), key_size = v.shape, k.shape[-1]
+    scale = key_size**-0.5 if scale is None else scale
+    q, k, a, b = (jnp.repeat(x, heads // x.shape[-2], axis=-2) for x in (q, k, a, b))
+
+    def step(old: Array, q: Array, k: Array, v: Array, a: Array, b: Array, g: Any) -> Result:
+        state = old if g is None else jnp.exp(g).reshape(batch, heads, -1, 1) * old
+        state += _einsum("bhk,bhj,bhjv->bhkv", b, a, old) + _einsum("bhk,bhv->bhkv", k, v)
+        return state, _einsum("bhk,bhkv->bhv", scale * q, state)
+
+    dtype = jnp.promote_types(v.dtype, jnp.float32)
+    empty = jnp.zeros_like(v, dtype, (batch, heads, key_size, value_size))
+    outputs, state = _walk(step, (q, k, v, a, b, log_decay), empty, **options)
+    return outputs.astype(v.dtype), state
+
+
+def selective_scan(x: Array, dt: Array, A: Array, B: Array, C: Array, **options: Any) -> Result:
+    """h = exp(dt A) h + dt x B, then y = h · C."""
+
+    def step(h: Array, x: Array, dt: Array, B: Array, C: Array) -> Result:
+        h = jnp.exp(dt[..., None] * A) * h + _einsum("bd,bn->bdn", dt * x, B)
+        return h, _einsum("bdn,bn->bd", h, C)
+
+    empty = jnp.zeros_like(x, jnp.result_type(x, dt, A, B, C, jnp.float32), (len(x), *A.shape))
+    y, state = _walk(step, (x, dt, B, C), empty, **options)
+    return y.astype(x.dtype), state
+
+
+def causal_conv(x: Array, weight: Array, *, bias: Array | None = None, **options: Any) -> Result:
+    """Append the token to the window, weight it, and drop the oldest."""
+
+    def step(held: Array, x: Array) -> Result:
+        window = jnp.concatenate([held, x[:, None]], axis=1)
+        return window[:, 1:], (window * weight).sum(1) + (0 if bias is None else bias)
+
+    shape = len(x), len(weight) - 1, x.shape[-1]
+    empty = jnp.zeros_like(x, jnp.result_type(x, weight, jnp.float32), shape)
+    y, state = _walk(step, (x,), empty, **options)
+    return y.astype(x.dtype), state
+
+
 def _affine(apply: Callable[[Array, Array], Array], a: Array, b: Array, **options: Any) -> Result:
     def step(state: Array, a: Array, b: Array) -> Result:
         state = apply(a, state) + b
@@ -96,7 +148,7 @@ def _walk(
         token, real, continues = inputs
         after, output = step(blank(before, continues), *token)
         after = blank(after, real, before)
-        return after, after if outputs_are_states else output
+        return after, after if outputs_are_states else blank(output, real)
 
     state = empty if initial_state is None else empty + initial_state.astype(empty.dtype)
     inputs = jax.tree.map(lambda x: x.swapaxes(0, 1), (tokens, mask, continues))

@@ -1,4 +1,4 @@
-"""One chunk for heads too small to fill a CPU's matrix kernels.
+"""One chunk for heads too small to fill a CPU's matrix kernels, or for inputs that are not finite.
 
 The tokens go one by one, with the heads on the last axis so that they share each vector
 instruction.
@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ssm_hybrid.scan.adjoint import vjp_of_inexact
-from ssm_hybrid.scan.heads import Heads, split_heads
+from ssm_hybrid.scan.heads import Heads, for_each_head, split_heads
+from ssm_hybrid.scan.masks import blank
 from ssm_hybrid.scan.tiles import Tokens
 
 
@@ -21,6 +22,7 @@ class TinyStep:
     """A stand-in for `ChunkStep`."""
 
     scale: float
+    output_dtype: Any
 
     def forward(self, state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array, None]:
         batch_and_heads, length = state.shape[:2], tokens["q"].shape[1]
@@ -31,10 +33,19 @@ class TinyStep:
         def heads_first(x: jax.Array) -> jax.Array:
             return x.transpose(2, 0, 1).reshape(*batch_and_heads, *x.shape[:2])
 
-        rows = jax.tree.map(heads_last, split_heads(tokens, self.scale))
+        heads = jax.tree.map(lambda x: for_each_head(x, state.shape[1]), split_heads(tokens))
+        keep = None
+        if "reset" in tokens:
+            keep = ~blank(tokens["reset"], tokens.get("mask"), False)
+            keep = for_each_head(keep[:, None, :, None], state.shape[1])
+        rows = jax.tree.map(heads_last, (heads._replace(q=self.scale * heads.q), keep))
         by_token = jax.tree.map(lambda x: x.reshape(length, -1, *x.shape[1:]), rows)
         state, outputs = map(heads_first, lax.scan(_one_token, heads_last(state), by_token))
-        return state, outputs.swapaxes(1, 2).astype(tokens["v"].dtype), None
+        return (
+            state,
+            blank(outputs.swapaxes(1, 2), tokens.get("mask")).astype(self.output_dtype),
+            None,
+        )
 
     def backward(
         self, state: jax.Array, tokens: Tokens, memo: Any, d_state: jax.Array, d_outputs: jax.Array
@@ -43,10 +54,14 @@ class TinyStep:
         return pullback((d_state, d_outputs))
 
 
-def _one_token(state: jax.Array, token: Heads) -> tuple[jax.Array, jax.Array]:
+def _one_token(state: jax.Array, inputs: tuple[Heads, Any]) -> tuple[jax.Array, jax.Array]:
     """`state` is [K, V, heads], and the token's arrays are [1 or n, channels, heads]."""
+    token, keep = inputs
+    before = state = state if keep is None else jnp.where(keep, state, 0)
     if token.log_decay is not None:
         state = jnp.exp(token.log_decay[0, :, None]) * state
+    if token.a is not None and token.b is not None:
+        state = state + token.b[0, :, None] * (token.a[0, :, None] * before).sum(0)
     for i in range(len(token.k)):
         k, write = token.k[i, :, None], token.v[i]
         if token.beta is not None:

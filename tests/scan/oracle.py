@@ -4,9 +4,10 @@ import numpy as np
 
 
 def solve(name, inputs, d_outputs, d_state):
-    """(outputs, final state, gradients) for one of the five functions, given its cotangents."""
+    """(outputs, final state, gradients) for one of the functions, given its cotangents."""
     x = {key: widen(value) for key, value in inputs.items()}
-    family = _affine if name.endswith("_scan") else _attention
+    own = {"causal_conv": _convolution, "selective_scan": _selective}
+    family = own.get(name, _affine if name.endswith("_scan") else _attention)
     return family(x, widen(d_outputs), widen(d_state))
 
 
@@ -58,6 +59,47 @@ def _affine(x, d_outputs, d_state):
     )
 
 
+def _convolution(x, d_outputs, d_state):
+    grads = {n: np.zeros_like(a) for n, a in x.items() if a.dtype == float}
+    outputs, final, held = np.zeros_like(d_outputs), np.zeros_like(d_state), d_state.shape[1]
+    for row in range(len(outputs)):
+        # Each slot of the window names the array and the place that it came from.
+        window = [
+            ("initial_state", (row, i)) if "initial_state" in x else None for i in range(held)
+        ]
+        for t, reset in _real_tokens(x, row, outputs.shape[1]):
+            window = [*([None] * held if reset else window), ("x", (row, t))]
+            for tap, (name, at) in ((i, slot) for i, slot in enumerate(window) if slot):
+                outputs[row, t] += x["weight"][tap] * x[name][at]
+                grads["weight"][tap] += d_outputs[row, t] * x[name][at]
+                grads[name][at] += d_outputs[row, t] * x["weight"][tap]
+            outputs[row, t] += x["bias"]
+            grads["bias"] += d_outputs[row, t]
+            window = window[1:]
+        for i, (name, at) in ((i, slot) for i, slot in enumerate(window) if slot):
+            final[row, i] = x[name][at]
+            grads[name][at] += d_state[row, i]
+    return outputs, final, grads
+
+
+def _selective(x, d_outputs, d_state):
+    """The chain rule around `_affine`, on arrays with a state for every token."""
+    real = x.get("mask", np.ones(x["x"].shape[:2], bool))[..., None]
+    u, dt, B, C, d_y = (np.where(real, y, 0) for y in (x["x"], x["dt"], x["B"], x["C"], d_outputs))
+    a, b = np.exp(dt[..., None] * x["A"]), np.einsum("btd,btn->btdn", dt * u, B)
+    rest = {n: x[n] for n in ("initial_state", "mask", "segment_ids") if n in x}
+    h, final, d = _affine({"a": a, "b": b} | rest, np.einsum("btd,btn->btdn", d_y, C), d_state)
+    d_log, d_input = d.pop("a") * a, np.einsum("btdn,btn->btd", d["b"], B)
+    grads = {
+        "x": d_input * dt,
+        "dt": d_input * u + (d_log * x["A"]).sum(-1),
+        "A": np.einsum("btdn,btd->dn", d_log, dt),
+        "B": np.einsum("btdn,btd->btn", d.pop("b"), dt * u),
+        "C": np.einsum("btdn,btd->btn", h, d_y),
+    }
+    return np.einsum("btdn,btn->btd", h, C), final, grads | d
+
+
 def _attention(x, d_outputs, d_state):
     grads = {n: np.zeros_like(a) for n, a in x.items() if a.dtype == float}
     outputs, final = np.zeros_like(d_outputs), np.zeros_like(d_state)
@@ -75,18 +117,21 @@ def _one_head(x, row, head, outputs, final, d_outputs, d_state, grads):
     for t, reset in _real_tokens(x, row, x["q"].shape[1]):
         gate = np.exp(x["log_decay"][row, t, head]) if "log_decay" in x else 1.0
         gate = np.reshape(0 * gate if reset else gate, (-1, 1))
-        states = [gate * S]
+        old, states = 0 * S if reset else S, [gate * S]
+        low_rank = (
+            np.outer(x["b"][row, t, key_head], x["a"][row, t, key_head]) if "a" in x else None
+        )
         for i in factors:
             S, k, u = states[-1], x["k"][row, t, *i, key_head], x["v"][row, t, *i, head]
             if "beta" in x:
                 u = x["beta"][row, t, *i, head] * (u - k @ S)
             states.append(S + np.outer(k, u))
-        S = states[-1]
+        S = states[-1] = states[-1] if low_rank is None else states[-1] + low_rank @ old
         outputs[row, t, head] = scale * x["q"][row, t, key_head] @ S
-        tape.append((t, gate, states))
+        tape.append((t, gate, states, old, reset))
     final[row, head], dS = S, d_state[row, head]
 
-    for t, gate, states in reversed(tape):
+    for t, gate, states, old, reset in reversed(tape):
         d_out = scale * d_outputs[row, t, head]
         grads["q"][row, t, key_head] += states[-1] @ d_out
         dS = dS + np.outer(x["q"][row, t, key_head], d_out)
@@ -108,6 +153,12 @@ def _one_head(x, row, head, outputs, final, d_outputs, d_state, grads):
             grads["log_decay"][row, t, head] = (
                 by_channel if x["log_decay"].ndim == 4 else by_channel.sum()
             )
-        dS = gate * dS
+        through_low_rank = 0
+        if "a" in x and not reset:
+            a, b = x["a"][row, t, key_head], x["b"][row, t, key_head]
+            grads["a"][row, t, key_head] += old @ (b @ dS)
+            grads["b"][row, t, key_head] += dS @ (a @ old)
+            through_low_rank = np.outer(a, b @ dS)
+        dS = gate * dS + through_low_rank
     if "initial_state" in x:
         grads["initial_state"][row, head] = dS

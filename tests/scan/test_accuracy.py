@@ -8,10 +8,20 @@ import pytest
 from ssm_hybrid import scan
 from ssm_hybrid.scan import reference
 from tests.scan import oracle
-from tests.scan.cases import AFFINE, CHUNKED, METHODS, check, cotangents_for, full, make, split
+from tests.scan.cases import (
+    AFFINE,
+    CHUNKED,
+    EVERY,
+    METHODS,
+    check,
+    cotangents_for,
+    full,
+    make,
+    split,
+)
 
 
-@pytest.mark.parametrize("name", AFFINE + CHUNKED)
+@pytest.mark.parametrize("name", EVERY)
 def test_the_oracles_gradients_match_its_own_finite_differences(name):
     inputs = full(name, G=1, decay="complex" if name in AFFINE else "channel")
     cotangents = cotangents_for(name, inputs)
@@ -27,7 +37,7 @@ def test_the_oracles_gradients_match_its_own_finite_differences(name):
         assert difference == pytest.approx((gradients[key] * step).sum(), rel=1e-6)
 
 
-@pytest.mark.parametrize("name", AFFINE + CHUNKED)
+@pytest.mark.parametrize("name", EVERY)
 def test_references(name):
     inputs = full(name, G=1, decay="complex" if name in AFFINE else "channel")
     check(name, inputs, getattr(reference, name))
@@ -68,6 +78,17 @@ def test_short_sequences_from_no_state(name, decay):
     check(name, make(name, T=7, G=1, decay=decay, extras="mask segments" if decay else ""))
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_the_selective_scan(method):
+    check("selective_scan", full("selective_scan", T=50), method=method, chunk_size=21)
+
+
+@pytest.mark.parametrize("extras", ["", "mask", "segments", "state mask segments"])
+@pytest.mark.parametrize(("taps", "length"), [(1, 5), (4, 2), (4, 11)])
+def test_the_convolution(taps, length, extras):
+    check("causal_conv", make("causal_conv", T=length, n=taps - 2, extras=extras))
+
+
 def test_a_chunk_too_long_for_pairwise_decays():
     check("linear_attention", make("linear_attention", T=300, decay="scalar"), chunk_size=256)
 
@@ -95,18 +116,20 @@ def test_defaults_at_realistic_sizes(name, sizes):
     check(name, make(name, **sizes), jit=jax.jit)
 
 
-@pytest.mark.parametrize("name", AFFINE + CHUNKED)
+@pytest.mark.parametrize("name", EVERY)
 def test_one_token(name):
     check(name, full(name, B=8, T=1, G=1))
 
 
-@pytest.mark.parametrize("name", ["linear_scan", "matrix_scan", "linear_attention", "delta_rule"])
+@pytest.mark.parametrize("name", EVERY)
 def test_bfloat16_inputs_keep_a_float32_state(name):
     inputs = full(name, T=40)
-    for key in inputs.keys() & {"a", "A", "b", "q", "k", "v", "beta"}:
+    for key in inputs.keys() & {"a", "A", "b", "q", "k", "v", "beta", "x"}:
         inputs[key] = inputs[key].astype(jnp.bfloat16)
     outputs, state, _ = check(name, inputs, tolerance=1e-2)
     assert (outputs.dtype, state.dtype) == (jnp.bfloat16, jnp.float32)
+    if name in CHUNKED:
+        _, state, _ = check(name, inputs, tolerance=1e-2, precision="highest")
     exact = oracle.solve(name, inputs, *cotangents_for(name, inputs))[1]
     assert np.linalg.norm(state - exact) < 1e-5 * np.linalg.norm(exact)
 

@@ -22,6 +22,6 @@ def test_missing_peers_are_reported(suite, shape, capsys, monkeypatch):
 
 
 def test_a_wrong_peer_is_refused(monkeypatch):
-    monkeypatch.setattr(peers, "_plain_associative_scan", lambda a, b: a * b)
+    monkeypatch.setattr(peers, "plain_associative_scan", lambda a, b: a * b)
     with pytest.raises(RuntimeError, match=r"associative_scan.*computes something else"):
         suites.diagonal([(1, 2, 2)], rounds=1)

@@ -13,7 +13,10 @@ from tests.scan import oracle
 from tests.scan.cases import (
     AFFINE,
     CHUNKED,
+    EVERY,
     assert_close,
+    assert_documents_apart,
+    by_token,
     check,
     cotangents_for,
     full,
@@ -43,20 +46,29 @@ def place(inputs, mesh, specs):
     return {key: jax.device_put(x, NamedSharding(mesh, specs[key])) for key, x in inputs.items()}
 
 
-def over_batch_and_time(inputs):
-    return {key: P("data") if key == "initial_state" else P("data", "time") for key in inputs}
+def over_batch_and_time(name, inputs):
+    specs = {key: P("data") if key == "initial_state" else P() for key in inputs}
+    return specs | dict.fromkeys(by_token(name, inputs), P("data", "time"))
 
 
-@pytest.mark.parametrize("name", AFFINE + CHUNKED)
+@pytest.mark.parametrize("name", EVERY)
 def test_explicit_sharding_of_batch_and_time(name):
     inputs = full(name, T=20)
     # A device with no real token must hand on both the state and the document's id.
     inputs["mask"][0, 5:10] = False
     mesh = mesh_of(AxisType.Explicit)
     with jax.set_mesh(mesh):
-        sharded = place(inputs, mesh, over_batch_and_time(inputs))
+        sharded = place(inputs, mesh, over_batch_and_time(name, inputs))
         outputs, _, _ = check(name, sharded, **small_chunks(name))
     assert outputs.sharding.spec[:2] == ("data", "time")
+
+
+@pytest.mark.parametrize("name", ["linear_scan", "delta_rule", "selective_scan", "causal_conv"])
+def test_a_nan_stays_in_its_document_across_devices(name):
+    inputs, mesh = full(name, T=20), mesh_of(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        sharded = lambda x: place(x, mesh, over_batch_and_time(name, x))  # noqa: E731
+        assert_documents_apart(name, inputs, sharded, **small_chunks(name))
 
 
 @pytest.mark.parametrize("key_heads", [1, 2, 4])
@@ -100,7 +112,7 @@ def test_vmap_over_explicitly_sharded_seeds(spec, options):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [(name, small_chunks(name)) for name in AFFINE + CHUNKED]
+    [(name, small_chunks(name)) for name in EVERY]
     + [("delta_rule", {"method": "associative", "chunk_size": 2})],
 )
 def test_shard_map_over_batch_and_time(name, options):
@@ -108,7 +120,7 @@ def test_shard_map_over_batch_and_time(name, options):
     function = jax.shard_map(
         lambda x: getattr(scan, name)(**x, **options, axis_name="time"),
         mesh=mesh_of(AxisType.Auto),
-        in_specs=P("data", "time"),
+        in_specs=(over_batch_and_time(name, inputs),),
         out_specs=(P("data", "time"), P("data")),
     )
     check(name, inputs, lambda **x: function(x))
@@ -141,8 +153,9 @@ def test_pmap_over_time(name):
         assert_close((outputs, state, gradients), oracle.solve(name, inputs, *cotangents))
 
 
-def test_an_automatically_sharded_batch_needs_no_communication():
-    inputs = make("delta_rule", B=512, T=64, H=4, K=16, V=16)
+@pytest.mark.parametrize("sizes", [{"B": 512, "K": 16, "V": 16}, {"B": 8, "K": 128, "V": 128}])
+def test_an_automatically_sharded_batch_needs_no_communication(sizes):
+    inputs = make("delta_rule", T=128, H=4, **sizes)
     sharded = place(inputs, mesh_of(AxisType.Auto), dict.fromkeys(inputs, P("time")))
     gradient = quick_jit(jax.grad(lambda x: (scan.delta_rule(**x)[0] ** 2).sum()))
     program = gradient.lower(sharded).compile().as_text()

@@ -3,15 +3,18 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from ssm_hybrid import scan
 from ssm_hybrid.scan import delta_rule
 from tests.scan.cases import (
-    AFFINE,
-    CHUNKED,
+    EVERY,
+    METHODS,
     assert_close,
+    assert_documents_apart,
+    by_token,
     check,
     compiled,
     cotangents_for,
@@ -130,13 +133,47 @@ def test_gate_gradients_stay_accurate_when_every_gate_is_strong(options):
     check("delta_rule", inputs, **options)
 
 
-@pytest.mark.parametrize("name", AFFINE + CHUNKED)
+@pytest.mark.parametrize("decay", ["scalar", "channel"])
+def test_the_dplr_rule_takes_extreme_gates_and_reflections(decay, options):
+    inputs = make("dplr_rule", B=1, T=128, H=1, K=16, V=16, decay=decay, extras="state")
+    inputs["log_decay"][:, 37], inputs["log_decay"][:, 90] = -1e9, -np.inf
+    check("dplr_rule", inputs, **options)
+    inputs["a"][:], inputs["log_decay"][:] = inputs["a"][:, :1], 0
+    check("dplr_rule", inputs | {"b": -2 * inputs["a"]}, tolerance=5e-4, **options)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_selective_scan_takes_huge_steps(method):
+    inputs = full("selective_scan", T=40)
+    inputs["A"][0], inputs["dt"][:, 17] = -1e9, 1e4
+    check("selective_scan", inputs, method=method)
+
+
+def test_a_traced_scale_does_not_overflow_float16():
+    q, v = jnp.full((1, 1, 1, 64), 16, jnp.float16), jnp.full((1, 1, 1, 1), 8, jnp.float16)
+    assert jax.jit(scan.linear_attention)(q, q, v, scale=0.125)[0].item() == 16384
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_what_is_not_finite_stays_in_its_document(name):
+    assert_documents_apart(name, full(name, T=20))
+
+
+def test_a_state_that_overflows_stays_in_its_document():
+    inputs = make("delta_rule", T=40)
+    inputs["beta"][:, :20], inputs["segment_ids"] = 1e6, np.repeat([[0, 1]] * 2, 20, axis=1)
+    outputs, _ = jax.jit(delta_rule)(**inputs)
+    assert not np.isfinite(outputs[:, 19]).any()
+    assert_close(outputs[:, 20:], delta_rule(**{k: x[:, 20:] for k, x in inputs.items()})[0])
+
+
+@pytest.mark.parametrize("name", EVERY)
 def test_nan_is_hidden_by_a_mask_and_by_nothing_else(name):
     inputs = full(name, T=20)
     inputs["mask"][:, 5:7] = False, True
     run = functools.partial(compiled(getattr(scan, name)), cotangents=cotangents_for(name, inputs))
     clean = run(inputs)
-    for key in split(inputs)[0].keys() - {"initial_state"}:
+    for key in split(inputs)[0].keys() & by_token(name, inputs):
         spoiled = inputs | {key: inputs[key].copy()}
         spoiled[key][~inputs["mask"]] = np.nan
         assert_close(run(spoiled), clean, 0)

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from ssm_hybrid import scan
 from tests.scan.cases import (
-    AFFINE,
     CHUNKED,
+    EVERY,
     METHODS,
     assert_close,
+    by_token,
     check,
     compiled,
     cotangents_for,
@@ -33,7 +34,7 @@ def test_any_length_and_chunk_size(random):
     check(name, inputs, method=random.choice(METHODS), chunk_size=random.randint(1, 21))
 
 
-@pytest.mark.parametrize("name", AFFINE + CHUNKED)
+@pytest.mark.parametrize("name", EVERY)
 @seeded
 @given(mask=masks, segment_ids=ids)
 def test_any_mask_and_segments(name, mask, segment_ids):
@@ -42,7 +43,7 @@ def test_any_mask_and_segments(name, mask, segment_ids):
     check(name, inputs)
 
 
-@pytest.mark.parametrize("name", AFFINE + CHUNKED)
+@pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize("pieces", [[19, 1], [1, 19], [1] * LENGTH])
 def test_a_stream_in_pieces_equals_the_whole(name, pieces):
     inputs = full(name, T=LENGTH)
@@ -51,7 +52,7 @@ def test_a_stream_in_pieces_equals_the_whole(name, pieces):
 
     state, outputs, start = inputs.pop("initial_state"), [], 0
     for size in pieces:
-        piece = {key: x[:, start : start + size] for key, x in inputs.items()}
-        output, state = getattr(scan, name)(**piece, initial_state=state)
+        piece = {key: inputs[key][:, start : start + size] for key in by_token(name, inputs)}
+        output, state = getattr(scan, name)(**inputs | piece, initial_state=state)
         outputs, start = [*outputs, output], start + size
     assert_close((np.concatenate(outputs, axis=1), state), whole)

@@ -13,8 +13,8 @@ from ssm_hybrid import scan
 from ssm_hybrid.scan import reference
 from tests.scan import oracle
 from tests.scan.cases import (
-    AFFINE,
     CHUNKED,
+    EVERY,
     METHODS,
     assert_close,
     cotangents_for,
@@ -33,7 +33,7 @@ def looping(name):
     return functools.partial(getattr(scan, name), **({"chunk_size": 2} if name in CHUNKED else {}))
 
 
-@pytest.mark.parametrize("name", AFFINE + CHUNKED)
+@pytest.mark.parametrize("name", EVERY)
 def test_jvp(name):
     inputs = full(name, T=5)
     moving, fixed = split(inputs)
@@ -49,7 +49,7 @@ def test_jvp(name):
     assert_close(actual, jax.tree.map(lambda a, b: (a - b) / 2e-6, shifted(1e-6), shifted(-1e-6)))
 
 
-@pytest.mark.parametrize("name", AFFINE + CHUNKED)
+@pytest.mark.parametrize("name", EVERY)
 def test_vmap_over_gradients_of_a_checkpoint(name):
     seeds = [full(name, T=5, seed=seed) for seed in range(2)]
     cotangents = cotangents_for(name, seeds[0])
@@ -103,7 +103,7 @@ def test_gradients_without_jit_reach_a_learned_scale():
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", AFFINE + CHUNKED)
+@pytest.mark.parametrize("name", [name for name in EVERY if name != "causal_conv"])
 def test_lowers_for_accelerators_at_full_precision(name, method):
     inputs = full(name, T=5)
     function = functools.partial(looping(name), method=method)
@@ -111,8 +111,28 @@ def test_lowers_for_accelerators_at_full_precision(name, method):
     module = jax.export.export(both, platforms=["tpu", "cuda"])(inputs).mlir_module()
     assert "custom_call" not in module
     products = re.findall(r"stablehlo\.dot_general.*", module)
-    assert products or name == "linear_scan"
+    assert products or name not in (*CHUNKED, "matrix_scan")
     assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_strict_promotion(name):
+    inputs = full(name, T=5)
+    inputs |= {key: inputs[key].astype(jnp.bfloat16) for key in inputs.keys() & set("qkvabx")}
+    moving, fixed = split(inputs)
+
+    def loss(moving):
+        scale = {"scale": jnp.float32(0.5)} if name in CHUNKED else {}
+        return sum(x.sum(dtype=float) for x in looping(name)(**moving, **fixed, **scale))
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        for derivative in jax.grad(loss), lambda x: jax.jvp(loss, (x,), (x,)):
+            assert jax.jit(derivative).lower(moving).as_text()
+
+
+def test_under_vmap_only_a_nan_takes_the_slow_way():
+    inputs = jax.tree.map(lambda x: np.stack([x, x]), full("delta_rule"))
+    assert "cond[" in str(jax.make_jaxpr(jax.vmap(lambda x: scan.delta_rule(**x)))(inputs))
 
 
 def test_a_caller_can_lower_the_precision():
