@@ -200,7 +200,9 @@ def _attend(
     # A known scale costs nothing inside the chunk; a traced one may need a gradient.
     known = not isinstance(scale, jax.Array)
     dtype = arrays["v"].dtype
-    algebra = Algebra(precision or "highest", rounds=precision is None and dtype == jnp.bfloat16)
+    # One token's time is all in moving the state, so rounding would gain nothing.
+    rounds = precision is None and dtype == jnp.bfloat16 and sizes["T"] > 1
+    algebra = Algebra(precision or "highest", rounds)
     inside = (float(scale), dtype) if known else (1.0, state_dtype(arrays))  # or it may overflow
     recurrence = Chunked(inside[0], method, chunk_size, algebra, inside[1])
     outputs, state = evaluate(recurrence, arrays, axes, axis_name)

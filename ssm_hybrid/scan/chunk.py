@@ -54,25 +54,21 @@ class ChunkStep:
         t = terms_of(split_heads(tokens), self.scale, self.algebra)
         if state.size:
             return t
-        keys = jax.tree.map(lambda x: x[..., :0], (t.queries, t.write_keys, t.read_keys))
-        return t._replace(
-            **dict(zip(("queries", "write_keys", "read_keys"), keys, strict=True)),
-            total_decay=None,
-            direct_state=None,
-        )
+        keys = {"queries": t.queries, "write_keys": t.write_keys, "read_keys": t.read_keys}
+        empty = jax.tree.map(lambda x: x[..., :0], keys)
+        return t._replace(**empty, total_decay=None, direct_state=None)
 
     def inverse(self, t: Terms) -> jax.Array | None:
         if t.key_scores is None:
             return None
         return self.algebra.invert(t.key_scores)
 
-    def advance(self, state: jax.Array, t: Terms, inverse: jax.Array | None = None) -> Pair:
+    def advance(self, state: jax.Array, t: Terms, inverse: jax.Array | None) -> Pair:
         """The state after the chunk, and e."""
         errors = t.values
         if t.read_keys is not None:
-            errors = self.algebra.stored(
-                self._solve(inverse, errors - self.algebra.dot(t.read_keys, state))
-            )
+            unexplained = t.values - self.algebra.dot(t.read_keys, state)
+            errors = self.algebra.stored(self._solve(inverse, unexplained))
         after = _decayed(state, t.total_decay) + self.algebra.dot_columns(t.write_keys, errors)
         return _plus(after, t.direct_state), errors
 
@@ -91,16 +87,11 @@ class ChunkStep:
         return dot_columns(t.queries, d_outputs), dot_columns(t.query_scores, d_outputs)
 
     def retreat(
-        self,
-        d_state: jax.Array,
-        t: Terms,
-        unread: Pair,
-        inverse_transposed: jax.Array | None = None,
+        self, d_state: jax.Array, t: Terms, unread: Pair, inverse_transposed: jax.Array | None
     ) -> Pair:
         """The transpose of `advance`: the cotangents of the state before the chunk, and of u."""
-        d_values = self._solve(
-            inverse_transposed, unread[1] + self.algebra.dot(t.write_keys, d_state)
-        )
+        d_errors = unread[1] + self.algebra.dot(t.write_keys, d_state)
+        d_values = self._solve(inverse_transposed, d_errors)
         d_start = _decayed(d_state, t.total_decay) + unread[0]
         if t.read_keys is not None:
             d_start += self.algebra.dot_columns(t.read_keys, -d_values)
@@ -124,6 +115,7 @@ class ChunkStep:
             d_total_decay = row_sums(d_state.astype(t.total_decay.dtype) * state)
             if t.total_decay.shape[-2] == 1:
                 d_total_decay = row_sums(d_total_decay.mT)
+        # The scores' cotangents are not rounded, since the gates' are sums that mostly cancel.
         every = Terms(
             values=d_values,
             queries=dot_rows(d_outputs, state),

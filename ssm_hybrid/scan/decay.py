@@ -57,9 +57,8 @@ class NoDecay:
         self, x: jax.Array, rows: slice, k: jax.Array, keep: np.ndarray, rough: bool = False
     ) -> jax.Array:
         """x_iᵀ D_ij k_j where `keep[i, j]`; elsewhere zero."""
-        return self.by_head(
-            jnp.where(keep, (self.algebra.rough if rough else self.algebra).dot_rows(x, k), 0)
-        )
+        algebra = self.algebra.rough if rough else self.algebra
+        return self.by_head(jnp.where(keep, algebra.dot_rows(x, k), 0))
 
 
 class _Gated(NoDecay):
@@ -160,13 +159,13 @@ class HalvingDecay(_Gated):
         self, x: jax.Array, rows: slice, k: jax.Array, keep: np.ndarray, rough: bool = False
     ) -> jax.Array:
         i, j, x, k = self.token[rows, None], self.token, self.by_head(x), self.by_head(k)
-        scores = (
-            jnp.where(keep & (i == j), self._near(x, k, 1), 0) if (keep & (i == j)).any() else 0
-        )
+        scores = jnp.zeros_like(x, shape=(*x.shape[:3], len(j)))
+        if (same_token := keep & (i == j)).any():
+            scores = jnp.where(same_token, self._near(x, k, 1), scores)
         for depth, to_cut in enumerate(self.to_cuts):
             products = self._near(x * to_cut[:, :, rows], k * to_cut, 2 << depth)
             scores = jnp.where(keep & ((i ^ j) >> depth == 1), products, scores)
-        return jnp.zeros_like(x, shape=(*x.shape[:3], len(j))) + scores
+        return scores
 
     def _near(self, x: jax.Array, k: jax.Array, block: int) -> jax.Array:
         """x kᵀ, but right only for tokens in the same `block`."""
