@@ -101,5 +101,5 @@ def test_the_paper_preset_lists_the_three_families():
 
 def test_without_the_extra_the_run_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"statelab\[pretrained\]"):
+    with pytest.raises(InputError, match=r"pip install \"\.\[pretrained\]"):
         statelab.run("pretrained", preset="smoke", workdir=tmp_path)

@@ -51,11 +51,12 @@ def test_an_upload_that_was_cut_short_is_passed_over(half_done, bucket, caplog):
 
 
 def test_two_processes_save_with_few_requests_and_never_rewrite_an_object_at_once(bucket):
-    rarely = "train.SAVE_SECONDS, train.PUBLISH_SECONDS = 60, 0"
+    rarely = "train.SAVE_SECONDS, train.PUBLISH_SECONDS = 1e9, 0"
     for process in start_pod(2, WORKDIR, "--seeds=0-2", setup=rarely):
         finish(process)
     saving = [r for r in bucket.requests if "seed-0/checkpoints" in r]
-    assert 0 < max(n for n, r in enumerate(saving) if r.startswith(("POST", "PUT"))) < 15
+    assert 0 < sum(r.startswith(("POST", "PUT")) for r in saving) <= 8  # two for each file
+    assert len(saving) < 40  # with looking for one to resume, and reading it back to measure it
     assert all(len(times) == 1 for name, times in bucket.writes.items() if "checkpoints" in name)
     assert len(bucket.writes[f"{SEED}/progress.json"]) > 1 and bucket.closest_writes() >= 1
     assert {seed.state for seed in statelab.status(WORKDIR)} == {"done"}

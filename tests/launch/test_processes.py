@@ -15,7 +15,9 @@ from tests.launch.helpers import TOY, finish, parameters, saved_steps, start, st
 
 KILLS = int(os.environ.get("STATELAB_TEST_KILLS", 4))
 # One step a call, so that a run lasts long enough to be interrupted.
-SLOW = "train.CALL_SECONDS = 0"
+SLOW = """import time
+train.CALL_SECONDS, advance = 0, train.CompiledCell.advance
+train.CompiledCell.advance = lambda *args: time.sleep(0.05) or advance(*args)"""
 RUN = ("--seeds=0-2", f"train.steps={max(60, 10 * KILLS)}")
 
 pytestmark = pytest.mark.xdist_group("processes")
@@ -122,7 +124,7 @@ import functools, os, time, jax
 from statelab.launch import checkpoints, running
 os.environ["XLA_FLAGS"] = "--xla_cpu_collective_timeout_seconds=2"
 join = jax.distributed.initialize
-jax.distributed.initialize = functools.partial(join, shutdown_timeout_seconds=5)
+jax.distributed.initialize = functools.partial(join, shutdown_timeout_seconds=10)
 restore, report = checkpoints.restore, running.write_report
 def telling(folder, like):
     os.write(1, f"<{folder.name}>".encode())
@@ -130,7 +132,7 @@ def telling(folder, like):
 checkpoints.restore = telling
 def slow_report(*args):
     print("cache:", jax.config.jax_compilation_cache_dir)
-    return time.sleep(8) or report(*args)
+    return time.sleep(13) or report(*args)
 running.write_report = slow_report"""
     outputs = list(map(finish, start_pod(2, tmp_path, *RUN, "--seeds=0-3", setup=watched)))
     assert [sorted(re.findall(r"<seed-(\d)>", text)) for text in outputs] == [

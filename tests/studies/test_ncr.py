@@ -98,7 +98,7 @@ def test_defaults_follow_k_unless_they_are_given():
     def sizes(job):
         return job.cell.task.d, job.cell.model.encoder.width, job.cell.model.encoder.heads
 
-    assert planned().settings == flatten(STUDY.config("cpu"))
+    assert planned().settings == flatten(STUDY.config("cpu")) | {"train.precision": "highest"}
     large = planned("task.K=32")
     assert (large.settings["task.d"], sizes(large.jobs[0])) == (32, (32, 96, 3))
     assert large.workdir == "runs/ncr-cpu,task.K=32"
