@@ -27,6 +27,7 @@ LAYOUTS = (3, REVERSED), (3, ""), (2, REVERSED), (2, "")
 UNOPTIMISED = """import os
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 """
+AS_A_HOST = "import jax; jax.local_device_count = lambda *_: 1"  # which measures on one device
 DELAY, BUCKET_SEEDS = 0.04, 32
 
 
@@ -40,7 +41,9 @@ def agreement(out: Path, only: Sequence[str], quick: bool) -> Cases:
         for count, setup in LAYOUTS[: 1 if quick else None]:
             alone = out / f"{name}-alone-{count}"
             if not alone.exists():
-                Host([*words, f"--workdir={alone}"], UNOPTIMISED, devices=count).finish()
+                Host(
+                    [*words, f"--workdir={alone}"], UNOPTIMISED + AS_A_HOST, devices=count
+                ).finish()
             workdir = out / f"{name}-{count}{'-reversed' * bool(setup)}"
             for host in start_pod(count, [*words, f"--workdir={workdir}"], UNOPTIMISED + setup):
                 host.finish()
