@@ -22,6 +22,8 @@ from ssm_hybrid.scan.terms import Terms
 from ssm_hybrid.scan.tiles import Tokens
 
 Sweep = Callable[[jax.Array], tuple[jax.Array, Any]]
+# Neighbouring chunks then share the kernels that slice their terms and stack their states.
+_UNROLL = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,7 @@ class ManyChunks:
             return after, (step.algebra.stored(state), errors)
 
         def sweep(t: Terms, state: jax.Array) -> Any:
-            return lax.scan(visit, state, (t, inverse))
+            return lax.scan(visit, state, (t, inverse), unroll=_UNROLL)
 
         gains = _gains(sweep, state, t) if self.pieces > 1 else None
         last, (states, errors) = self._through_pieces(functools.partial(sweep, t), gains, state)
@@ -67,7 +69,7 @@ class ManyChunks:
             return d_start, (step.algebra.stored(d_state), d_values)
 
         def sweep(d_state: jax.Array) -> Any:
-            return lax.scan(visit, d_state, (t, unread, inverse), reverse=True)
+            return lax.scan(visit, d_state, (t, unread, inverse), reverse=True, unroll=_UNROLL)
 
         if gains is not None and gains.shape[-1] > 1:
             gains = gains.mT

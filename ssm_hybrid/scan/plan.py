@@ -59,7 +59,9 @@ def attention_plan(
     if length == 1:
         return Plan(batch, 1)
     if not on_cpu():
-        updates = 128 if width > 96 and not by_channel else 64 if width > 24 else 16
+        # Long chunks take more scratch, and pay only where launches would set the pace.
+        long = width > 96 and not by_channel and math.prod(state_shape) < _FILLING_STATE
+        updates = 128 if long else 64 if width > 24 else 16
         chunk = min(chunk_size or _chunk_near(updates // factors, length), length)
         chunks, entries = math.ceil(length / chunk), batch * heads * length * factors * width
         spans = min(chunks, math.ceil(entries / _TILE_ENTRIES[by_channel]))
