@@ -15,7 +15,7 @@ import numpy
 import psutil
 import scipy
 
-from statelab.tasks.corpus import documents
+from statelab.data.corpus import documents
 
 NAMES = 50_000
 

@@ -20,11 +20,11 @@ import pandas as pd
 
 import statelab
 from benchmarks.table import line
-from statelab.launch import cli
+from statelab import cli
 from statelab.launch.analysis.report import Report, heading
-from statelab.launch.plan import make_plan
-from statelab.launch.request import Request
-from statelab.launch.store import Workdir
+from statelab.launch.planning.plan import make_plan
+from statelab.launch.planning.request import Request
+from statelab.launch.workdir.store import Workdir
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -36,7 +36,7 @@ from ssm_hybrid.mixers import Attention, Delta
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.probes import linear_probe
 from ssm_hybrid.stream import Stream
-from statelab.tasks.corpus import documents
+from statelab.data.corpus import documents
 
 Call = Callable[[], Any]
 # A name, what its size counts, the usual size, and what makes the call for a size.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import click
 
-from statelab.launch.request import Request
+from statelab.launch.planning.request import Request
 from statelab.launch.terminal import print_table
 
 
@@ -35,10 +35,10 @@ def time_step(request: Request, seeds: int, budget: float) -> Timing:
     """The median of five calls, or of as few as one where they outlast `budget` seconds."""
     import jax
 
-    from statelab.launch.compiled import CompiledCell
-    from statelab.launch.monitor import Monitor
-    from statelab.launch.plan import make_plan
-    from statelab.launch.startup import jax_started
+    from statelab.launch.planning.plan import make_plan
+    from statelab.launch.training.compilation import CompiledCell
+    from statelab.launch.training.progress import Monitor
+    from statelab.launch.training.startup import jax_started
 
     job = make_plan(request).jobs[0]
     with jax_started(seeds, job.cell.recipe.batch):

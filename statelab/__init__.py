@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from statelab.launch.recipe import Recipe
     from statelab.launch.reporting import report
     from statelab.launch.running import run
-    from statelab.launch.status import status
     from statelab.launch.studies import studies
     from statelab.launch.study import Cell, Study, Trained
+    from statelab.launch.workdir.status import status
 
 __all__ = [
     "Cell",
@@ -43,7 +43,7 @@ _HOMES = {
     "recipe": ("Recipe",),
     "reporting": ("report",),
     "running": ("run",),
-    "status": ("status",),
+    "workdir.status": ("status",),
     "studies": ("studies",),
     "study": ("Cell", "Study", "Trained"),
 }

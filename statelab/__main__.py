@@ -1,3 +1,3 @@
-from statelab.launch.cli import main
+from statelab.cli import main
 
 main()

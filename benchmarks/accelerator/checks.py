@@ -10,9 +10,9 @@ import numpy as np
 
 from benchmarks.accelerator import problems
 from benchmarks.accelerator.worker import Row, Trial
+from benchmarks.scans import cases, oracle
 from benchmarks.scans.accuracy import largest_error, scan_error
 from ncr.power import power_read
-from tests.scan import cases, oracle
 
 COLUMNS = ("function", "case", "error", "limit", "passed")
 LIMIT = 1e-4  # float32 rounding stays below this, and TF32 or bfloat16 products do not

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.scans import cases
 from benchmarks.scans.problems import Shape, diagonal_problem
-from tests.scan import cases
 
 S5 = (256, 40, 2, 32)
 # B, T, H, D; but B, T, D for `linear_scan`, and B, queries, d for `power_read`.

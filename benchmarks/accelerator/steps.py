@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from benchmarks.accelerator.worker import Row, Trial
 from benchmarks.training import time_step
-from statelab.launch.request import Request
+from statelab.launch.planning.request import Request
 
 COLUMNS = ("study", "arm", "seeds", "groups", "ms a group", "ms a seed", "projected minutes")
 ARMS = {"ncr": "ncr", "s5": "delta_b2", "conjunction": "hybrid"}

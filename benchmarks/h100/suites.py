@@ -17,9 +17,9 @@ from benchmarks.scans.problems import Shape
 from benchmarks.table import header, row
 from benchmarks.timing import with_gradients
 from ssm_hybrid import scan
-from statelab.launch.plan import make_plan
-from statelab.launch.request import Request
-from statelab.launch.step import Program, as_arrays, state_shapes
+from statelab.launch.planning.plan import make_plan
+from statelab.launch.planning.request import Request
+from statelab.launch.training.step import Program, as_arrays, state_shapes
 
 LARGE = [
     (16, 1024, 8, 64),

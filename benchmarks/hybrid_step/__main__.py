@@ -12,13 +12,13 @@ import numpy as np
 
 from benchmarks.hybrid_step.plain_torch import training_step
 from benchmarks.timing import median_ms
-from statelab.launch.compiled import CompiledCell
-from statelab.launch.monitor import Monitor
-from statelab.launch.plan import make_plan
-from statelab.launch.request import Request
-from statelab.launch.startup import jax_started
+from statelab.launch.planning.plan import make_plan
+from statelab.launch.planning.request import Request
 from statelab.launch.study import Cell
 from statelab.launch.terminal import print_table
+from statelab.launch.training.compilation import CompiledCell
+from statelab.launch.training.progress import Monitor
+from statelab.launch.training.startup import jax_started
 
 CHUNKS = (8, 20, 40)
 STEPS_A_CALL = 8  # the trainer's calls last about a second

@@ -60,7 +60,7 @@ def kill(out: Path, only: Sequence[str], quick: bool) -> Cases:
     workdir = out / "ncr-cpu-killed"
     words, often = (
         ["ncr", f"--workdir={workdir}"],
-        "import statelab.launch.train as t; t.SAVE_SECONDS = 5",
+        "import statelab.launch.training.loop as t; t.SAVE_SECONDS = 5",
     )
     survivor, victim = start_pod(2, words, often)
     while not any(workdir.glob("cells/fwm*/*/checkpoints/*/files.json")):

@@ -19,7 +19,7 @@ class Host(subprocess.Popen):
     def __init__(self, words: Sequence[str], setup: str = "", devices: int | None = 1) -> None:
         environment = os.environ | {"JAX_PLATFORMS": "cpu"}
         environment |= {"JAX_NUM_CPU_DEVICES": str(devices)} if devices else {}
-        code = f"from statelab.launch import cli\n{setup}\ncli.main()"
+        code = f"from statelab import cli\n{setup}\ncli.main()"
         self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115  A full pipe would block the run.
         super().__init__(
             [sys.executable, "-c", code, "run", *words],

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.scans import cases, oracle
 from benchmarks.scans.problems import Shape
 from benchmarks.table import header, row
 from ssm_hybrid import scan
-from tests.scan import cases, oracle
 
 
 def accuracy(shapes: Sequence[Shape], rounds: int) -> None:

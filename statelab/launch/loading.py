@@ -7,13 +7,13 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from statelab.launch import checkpoints
-from statelab.launch.config import Settings, flatten
 from statelab.launch.errors import InputError, require_known
-from statelab.launch.step import as_arrays, state_shapes
-from statelab.launch.store import Manifest, Workdir
+from statelab.launch.settings import Settings, flatten
 from statelab.launch.studies import find_study, studies
 from statelab.launch.study import Cell, Study, Trained, config_for, preset_settings
+from statelab.launch.training.step import as_arrays, state_shapes
+from statelab.launch.workdir import checkpoints
+from statelab.launch.workdir.store import Manifest, Workdir
 
 STUDY_COPY = "study.py"
 

@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array
 
 from statelab.launch.errors import InputError, require_known
-from statelab.launch.soap import scale_by_soap
+from statelab.launch.training.soap import scale_by_soap
 
 MAX_STEPS = 10**9
 

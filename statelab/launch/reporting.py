@@ -10,11 +10,17 @@ from ssm_hybrid.access import Access
 from ssm_hybrid.access.table import tabulate
 from statelab.launch.analysis.report import Report, build_report
 from statelab.launch.analysis.results import read_results
-from statelab.launch.config import flatten
 from statelab.launch.errors import InputError
 from statelab.launch.loading import settings_at, study_of
-from statelab.launch.store import OUTPUTS, Workdir, describe, folder_name, without_conditions
+from statelab.launch.settings import flatten
 from statelab.launch.study import Study, config_for, preset_settings
+from statelab.launch.workdir.store import (
+    OUTPUTS,
+    Workdir,
+    describe,
+    folder_name,
+    without_conditions,
+)
 
 
 def report(

@@ -10,26 +10,26 @@ from typing import Any
 import jax
 from etils import epath
 
-from statelab.launch import devices, processes
-from statelab.launch.analysis import seals
+from statelab.data.files import read_json, write_file, write_json
 from statelab.launch.analysis.report import Report
-from statelab.launch.compiled import CompiledCell
-from statelab.launch.config import flatten
 from statelab.launch.errors import InputError
-from statelab.launch.files import read_json, write_file, write_json
 from statelab.launch.loading import STUDY_COPY, open_seed
-from statelab.launch.lock import exclusive
-from statelab.launch.monitor import Monitor
-from statelab.launch.plan import Job, Plan, make_plan
-from statelab.launch.processes import Cluster
+from statelab.launch.planning.plan import Job, Plan, make_plan
+from statelab.launch.planning.request import Request
+from statelab.launch.planning.sizing import require_room
 from statelab.launch.reporting import write_report
-from statelab.launch.request import Request
-from statelab.launch.sizing import require_room
-from statelab.launch.startup import jax_started
-from statelab.launch.store import SUMMARY, Workdir
+from statelab.launch.settings import flatten
 from statelab.launch.study import Study
 from statelab.launch.terminal import note
-from statelab.launch.train import train
+from statelab.launch.training import devices, processes
+from statelab.launch.training.compilation import CompiledCell
+from statelab.launch.training.loop import train
+from statelab.launch.training.processes import Cluster
+from statelab.launch.training.progress import Monitor
+from statelab.launch.training.startup import jax_started
+from statelab.launch.workdir import seals
+from statelab.launch.workdir.lock import exclusive
+from statelab.launch.workdir.store import SUMMARY, Workdir
 
 
 def run(

@@ -15,15 +15,15 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from ssm_hybrid.access import Access, from_model
-from statelab.launch import checkpoints, precision
-from statelab.launch.analysis import seals
+from statelab.data.files import read_json
 from statelab.launch.analysis.claims import Claim
-from statelab.launch.config import Settings, flatten, unflatten
 from statelab.launch.errors import InputError
-from statelab.launch.files import read_json
-from statelab.launch.keys import derive_key
 from statelab.launch.recipe import Recipe
-from statelab.launch.store import SUMMARY
+from statelab.launch.settings import Settings, flatten, unflatten
+from statelab.launch.training import precision
+from statelab.launch.training.keys import derive_key
+from statelab.launch.workdir import checkpoints, seals
+from statelab.launch.workdir.store import SUMMARY
 from statelab.tasks.base import Task
 
 if TYPE_CHECKING:

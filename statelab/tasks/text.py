@@ -12,9 +12,9 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from statelab.tasks import tfds
+from statelab.data import tfds
+from statelab.data.corpus import documents
 from statelab.tasks.base import Model
-from statelab.tasks.corpus import documents
 from statelab.tasks.tokens import cross_entropy
 
 RECORD_BYTES = 4096

@@ -1,7 +1,7 @@
 import pytest
 from click.testing import CliRunner
 
-from statelab.launch.cli import statelab
+from statelab.cli import statelab
 
 
 @pytest.fixture(scope="session")

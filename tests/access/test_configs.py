@@ -117,7 +117,7 @@ def folder(tmp_path, monkeypatch):
 def test_the_command_reads_a_config_without_a_framework(folder):
     code = """
 import sys
-from statelab.launch.cli import statelab
+from statelab.cli import statelab
 statelab(["access", "llama", "jamba"], standalone_mode=False)
 assert not {"jax", "flax", "torch", "transformers"} & set(sys.modules)
 """

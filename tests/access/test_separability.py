@@ -6,14 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ssm_hybrid.separability import (
-    colliding_numbers,
-    colliding_words,
-    entities,
-    identifiers,
-    numbers,
-    separability,
-)
+from ssm_hybrid.separability import colliding_numbers, colliding_words, separability
+from statelab.data.names import entities, identifiers, numbers
 from statelab.launch.errors import InputError
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)

@@ -7,8 +7,8 @@ import pytest
 import submitit  # noqa: F401  (imported under CliRunner, its logging setup closes pytest's stderr)
 from click.testing import CliRunner
 
+from statelab.cli.launch import launch
 from statelab.launch.clusters import tpu_supervisor
-from statelab.launch.clusters.command import launch
 from statelab.launch.studies import find_study
 
 FAKES = Path(__file__).with_name("fakes")

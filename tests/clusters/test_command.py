@@ -61,6 +61,6 @@ def test_only_a_dry_run_works_without_the_clusters_program(cluster, monkeypatch,
 
 
 def test_importing_the_command_is_light():
-    code = "import sys, statelab.launch.clusters.command; print(*sys.modules)"
+    code = "import sys, statelab.cli.launch; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "click" in loaded and not {"jax", "pandas", "submitit", "yaml"} & set(loaded)

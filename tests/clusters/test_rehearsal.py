@@ -9,9 +9,9 @@ import fsspec
 import pytest
 
 import statelab
-from statelab.launch import lock
 from statelab.launch.clusters import rehearsal
 from statelab.launch.errors import InputError
+from statelab.launch.workdir import lock
 from statelab.tasks.text import Source
 from tests.launch.helpers import TOY, run_toy
 

@@ -10,8 +10,8 @@ import pytest
 from statelab.launch.clusters import cloud, shipment
 from statelab.launch.clusters.shipment import Shipment
 from statelab.launch.errors import InputError
-from statelab.launch.plan import make_plan
-from statelab.launch.request import Request
+from statelab.launch.planning.plan import make_plan
+from statelab.launch.planning.request import Request
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,9 +6,9 @@ import numpy as np
 
 import statelab
 from benchmarks.pod import hosts
-from statelab.launch import train
 from statelab.launch.errors import Preempted
-from statelab.launch.saving import Saver
+from statelab.launch.training import loop
+from statelab.launch.training.saving import Saver
 
 TOY = str(Path(__file__).with_name("toy_study.py"))
 
@@ -29,8 +29,10 @@ def snapshot(folder):
 def _toy(workdir, words, setup):
     """The toy study, in short calls, with a save after each."""
     often = """
-from statelab.launch import processes, saving, train
-train.CALL_SECONDS, train.SAVE_SECONDS, processes.HEARTBEAT_SECONDS = 0.02, 0, 10
+from statelab.launch.training import processes
+from statelab.launch.training import saving
+from statelab.launch.training import loop
+loop.CALL_SECONDS, loop.SAVE_SECONDS, processes.HEARTBEAT_SECONDS = 0.02, 0, 10
 saving.Saver.busy = lambda saver: saver.writing.result() is ...  # waits, and is never busy
 """
     return [TOY, "--arms=narrow", f"--workdir={workdir}", *words], often + setup
@@ -58,7 +60,7 @@ def interrupt_after(monkeypatch, step):
         if reached >= step:
             raise Preempted
 
-    monkeypatch.setattr(train, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
     monkeypatch.setattr(Saver, "write", write_then_stop)
 
 

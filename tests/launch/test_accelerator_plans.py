@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from ssm_hybrid.scan.backend import planned_for
-from statelab.launch import devices
-from statelab.launch.step import Program, as_arrays, initial_state
-from statelab.launch.tuning import tuning
+from statelab.launch.training import devices
+from statelab.launch.training.step import Program, as_arrays, initial_state
+from statelab.launch.training.tuning import tuning
 from statelab.tasks.cycle import KCycle
 from tests.launch.cells import every_arm
 

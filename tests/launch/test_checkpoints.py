@@ -13,9 +13,10 @@ from etils import epath
 from orbax.checkpoint import v1 as ocp
 
 import statelab
-from statelab.launch import arrays, checkpoints, train
-from statelab.launch.compiled import CompiledCell
 from statelab.launch.errors import InputError, Preempted
+from statelab.launch.training import loop
+from statelab.launch.training.compilation import CompiledCell
+from statelab.launch.workdir import arrays, checkpoints
 from tests.launch import toy_study
 from tests.launch.helpers import interrupt_after, parameters, run_toy, saved_steps, snapshot
 
@@ -117,7 +118,7 @@ def test_training_goes_on_during_a_save(tmp_path, monkeypatch):
             finished.set()
         return advance(cell, states, task, first, stop)
 
-    monkeypatch.setattr(train, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
     monkeypatch.setattr(CompiledCell, "advance", advance_and_tell)
     monkeypatch.setattr(checkpoints, "save", lambda *args: finished.wait(60) and save(*args))
     run_toy(tmp_path, seeds=[0])

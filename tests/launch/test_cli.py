@@ -4,9 +4,9 @@ import sys
 import pytest
 
 import statelab
-from statelab.launch import cli
-from statelab.launch.plan import make_plan
-from statelab.launch.request import Request
+from statelab import cli
+from statelab.launch.planning.plan import make_plan
+from statelab.launch.planning.request import Request
 from statelab.launch.studies import find_study
 
 
@@ -81,7 +81,7 @@ def test_overrides_take_the_settings_types_and_name_the_default_workdir():
 @pytest.mark.parametrize(
     ("code", "unwanted"),
     [
-        ("import statelab.launch.cli, statelab.launch.status", {"jax", "pandas"}),
+        ("import statelab.cli, statelab.launch.workdir.status", {"jax", "pandas"}),
         ("import ncr.power", {"flax", "optax", "chex", "einops", "scipy"}),
     ],
 )
@@ -96,7 +96,7 @@ def test_imports_set_no_flag_and_start_no_backend():
     code = """
 import jax
 before = dict(jax.config.values)
-import statelab.launch.running, statelab.launch.studies.ncr_cost
+import statelab.launch.running, statelab.launch.studies.ncr.cost
 assert before.items() <= jax.config.values.items()
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 assert jax.device_count("cpu") == 3

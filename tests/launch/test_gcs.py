@@ -6,8 +6,8 @@ import pytest
 from etils import epath
 
 import statelab
-from statelab.launch import lock
 from statelab.launch.errors import InputError, Preempted
+from statelab.launch.workdir import lock
 from tests.launch.helpers import finish, interrupt_after, parameters, run_toy, start_pod
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -51,7 +51,7 @@ def test_an_upload_that_was_cut_short_is_passed_over(half_done, bucket, caplog):
 
 
 def test_two_processes_save_with_few_requests_and_never_rewrite_an_object_at_once(bucket):
-    rarely = "train.SAVE_SECONDS, train.PUBLISH_SECONDS = 1e9, 0"
+    rarely = "loop.SAVE_SECONDS, loop.PUBLISH_SECONDS = 1e9, 0"
     for process in start_pod(2, WORKDIR, "--seeds=0-2", setup=rarely):
         finish(process)
     saving = [r for r in bucket.requests if "seed-0/checkpoints" in r]

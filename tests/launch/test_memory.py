@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import statelab
-from statelab.launch import compiled, devices
-from statelab.launch.compiled import CompiledCell
 from statelab.launch.errors import InputError
-from statelab.launch.grouping import Share, largest_share
-from statelab.launch.monitor import Monitor
-from statelab.launch.tuning import Tuning
+from statelab.launch.training import compilation, devices
+from statelab.launch.training.compilation import CompiledCell
+from statelab.launch.training.grouping import Share, largest_share
+from statelab.launch.training.progress import Monitor
+from statelab.launch.training.tuning import Tuning
 from tests.launch.cells import toy_cell
 from tests.launch.helpers import parameters, run_toy
 
@@ -26,8 +26,8 @@ ACCELERATOR = Tuning(None, None, 2**15)
 
 def test_a_cpus_slices_train_as_a_whole_batch(tmp_path, monkeypatch):
     run_toy(tmp_path / "whole", seeds=range(8))
-    monkeypatch.setattr(compiled, "tuning", lambda: Tuning(4, 1, 1))
-    monkeypatch.setattr("statelab.launch.step.kept_bytes", lambda *_: 332)
+    monkeypatch.setattr(compilation, "tuning", lambda: Tuning(4, 1, 1))
+    monkeypatch.setattr("statelab.launch.training.step.kept_bytes", lambda *_: 332)
     run_toy(tmp_path / "sliced", seeds=range(8))
     whole, sliced = (parameters(tmp_path / name, 5) for name in ("whole", "sliced"))
     assert 0 < np.abs(whole - sliced).max() < 2e-5
@@ -42,7 +42,7 @@ def test_groups_shrink_to_fit_the_memory(monkeypatch):
 
 
 def test_a_seed_too_large_for_an_accelerator_accumulates_its_gradient(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiled, "tuning", lambda: ACCELERATOR)
+    monkeypatch.setattr(compilation, "tuning", lambda: ACCELERATOR)
     large, cell = {"train.batch": 8 * 1500, "model.width": 128}, toy_cell()
     cell = dataclasses.replace(
         cell, model=cell.model.clone(width=128), recipe=cell.recipe.replace(batch=8 * 1500)
@@ -61,13 +61,13 @@ def test_a_seed_too_large_for_an_accelerator_accumulates_its_gradient(tmp_path, 
 
 @pytest.mark.parametrize(("examples", "size", "slices"), [(2 * 24, 16, 1), (10, 8, 4)])
 def test_a_compiler_that_runs_out_of_memory_gets_less(examples, size, slices, monkeypatch):
-    def as_a_tpu(program, name, structure, shapes, compile_=compiled._compile):
+    def as_a_tpu(program, name, structure, shapes, compile_=compilation._compile):
         if shapes[0].shape[0] // 8 * program.examples > examples:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in space hbm")
         return compile_(program, name, structure, shapes)
 
-    monkeypatch.setattr(compiled, "tuning", lambda: ACCELERATOR)
-    monkeypatch.setattr(compiled, "_compile", as_a_tpu)
+    monkeypatch.setattr(compilation, "tuning", lambda: ACCELERATOR)
+    monkeypatch.setattr(compilation, "_compile", as_a_tpu)
     cell = CompiledCell(toy_cell(), 64, None, Monitor())
     assert (cell.size, 24 // cell.program.examples) == (size, slices)
 
@@ -76,7 +76,7 @@ def test_a_compilers_other_errors_are_not_taken_for_a_lack_of_memory(monkeypatch
     def broken(*_):
         raise jax.errors.JaxRuntimeError("INTERNAL: no such kernel")
 
-    monkeypatch.setattr(compiled, "_compile", broken)
+    monkeypatch.setattr(compilation, "_compile", broken)
     with pytest.raises(jax.errors.JaxRuntimeError, match="no such kernel"):
         CompiledCell(toy_cell(), 8, None, Monitor())
 
@@ -106,7 +106,7 @@ def test_a_share_fits_and_divides_the_batch(seeds, batch, room, refusing):
 def test_a_config_too_large_is_refused_before_compiling(
     study, overrides, words, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(compiled, "_compile", None)
+    monkeypatch.setattr(compilation, "_compile", None)
     monkeypatch.setattr(devices, "memory_per_device", lambda: 2**33)
     arms = {"s5": "diagonal,attention", "conjunction": "hybrid"}[study]
     with pytest.raises(InputError, match=words):

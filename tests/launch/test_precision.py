@@ -13,8 +13,8 @@ import pytest
 import statelab
 from benchmarks.pod.hosts import ROUNDED
 from statelab.launch.errors import InputError
-from statelab.launch.plan import make_plan
-from statelab.launch.request import Request
+from statelab.launch.planning.plan import make_plan
+from statelab.launch.planning.request import Request
 from tests.launch import toy_study
 from tests.launch.helpers import TOY, finish, parameters, run_toy, start
 

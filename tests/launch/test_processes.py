@@ -16,8 +16,8 @@ from tests.launch.helpers import TOY, finish, parameters, saved_steps, start, st
 KILLS = int(os.environ.get("STATELAB_TEST_KILLS", 4))
 # One step a call, so that a run lasts long enough to be interrupted.
 SLOW = """import time
-train.CALL_SECONDS, advance = 0, train.CompiledCell.advance
-train.CompiledCell.advance = lambda *args: time.sleep(0.05) or advance(*args)"""
+loop.CALL_SECONDS, advance = 0, loop.CompiledCell.advance
+loop.CompiledCell.advance = lambda *args: time.sleep(0.05) or advance(*args)"""
 RUN = ("--seeds=0-2", f"train.steps={max(60, 10 * KILLS)}")
 
 pytestmark = pytest.mark.xdist_group("processes")
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.xdist_group("processes")
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("clean")
-    finish(start(workdir, *RUN, setup="train.SAVE_SECONDS = 60"))
+    finish(start(workdir, *RUN, setup="loop.SAVE_SECONDS = 60"))
     return workdir
 
 
@@ -61,8 +61,8 @@ def test_kills_at_random_moments_change_nothing(tmp_path, clean):
 def test_sigterm_saves_and_other_device_counts_resume(tmp_path, clean):
     never_saves = f"""{SLOW}
 import time
-train.SAVE_SECONDS, call = 1e9, train.CompiledCell._call
-train.CompiledCell._call = lambda *args: time.sleep(0.2) or call(*args)"""
+loop.SAVE_SECONDS, call = 1e9, loop.CompiledCell._call
+loop.CompiledCell._call = lambda *args: time.sleep(0.2) or call(*args)"""
     process = start(tmp_path, *RUN, devices=8, setup=never_saves)
     wait_until(lambda: any(tmp_path.glob("cells/*/seed-2/progress.json")), process)
     process.send_signal(signal.SIGSTOP)
@@ -121,7 +121,8 @@ def test_each_process_resumes_only_its_own_seeds_and_waits_out_a_long_report(tmp
     assert all(finish(process, 143) for process in (first, second))
     watched = """
 import functools, os, time, jax
-from statelab.launch import checkpoints, running
+from statelab.launch import running
+from statelab.launch.workdir import checkpoints
 os.environ["XLA_FLAGS"] = "--xla_cpu_collective_timeout_seconds=2"
 join = jax.distributed.initialize
 jax.distributed.initialize = functools.partial(join, shutdown_timeout_seconds=10)
@@ -150,7 +151,8 @@ running.write_report = slow_report"""
 def test_an_error_on_one_process_ends_all_alike(tmp_path, place, error, code):
     failing = f"""
 import jax
-from statelab.launch import checkpoints, running
+from statelab.launch import running
+from statelab.launch.workdir import checkpoints
 from statelab.launch.errors import InputError
 def fail(*args, usual={place}):
     if jax.process_index() == 1:

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from statelab.launch.recipe import Recipe
-from statelab.launch.soap import scale_by_soap
+from statelab.launch.training.soap import scale_by_soap
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 

@@ -13,14 +13,14 @@ from flax import struct
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import statelab
-from statelab.launch import compiled, devices
-from statelab.launch.compiled import CompiledCell
 from statelab.launch.errors import InputError
-from statelab.launch.keys import derive_key
-from statelab.launch.monitor import Monitor
 from statelab.launch.recipe import Cosine, OneCycle
-from statelab.launch.startup import cpu_devices
-from statelab.launch.step import initial_state
+from statelab.launch.training import compilation, devices
+from statelab.launch.training.compilation import CompiledCell
+from statelab.launch.training.keys import derive_key
+from statelab.launch.training.progress import Monitor
+from statelab.launch.training.startup import cpu_devices
+from statelab.launch.training.step import initial_state
 from tests.launch import toy_study
 from tests.launch.cells import every_arm, toy_cell
 from tests.launch.helpers import parameters, run_toy
@@ -120,9 +120,9 @@ def test_a_diverged_seed_is_marked_kept_and_harmless(tmp_path):
 
 def test_values_that_change_no_shape_share_one_compilation(tmp_path):
     sweep = {"train.lr": [0.01, 0.02], "train.steps": [10, 20], "task.slope": [1, 2]}
-    compiled._compile.cache_clear()
+    compilation._compile.cache_clear()
     run_toy(tmp_path, sweep=sweep, seeds=[0])
-    assert compiled._compile.cache_info().misses == 3  # start, advance and validate
+    assert compilation._compile.cache_info().misses == 3  # start, advance and validate
 
 
 def test_a_task_that_calls_lapack_keeps_threads_free():

@@ -9,9 +9,9 @@ import pytest
 from etils import epath
 
 import statelab
-from statelab.launch import lock
 from statelab.launch.analysis.claims import judge
 from statelab.launch.errors import InputError, Preempted
+from statelab.launch.workdir import lock
 from tests.launch import toy_study
 from tests.launch.helpers import TOY, interrupt_after, parameters, run_toy, snapshot
 

@@ -5,9 +5,9 @@ import pytest
 
 import statelab
 from statelab.launch.errors import InputError
-from statelab.launch.studies import gating_hysteresis, gating_mlp
-from statelab.launch.studies.gating_noise import claims
-from statelab.launch.studies.gating_noise.stream import Stream
+from statelab.launch.studies.gating import hysteresis, mlp
+from statelab.launch.studies.gating.noise import claims
+from statelab.launch.studies.gating.noise.stream import Stream
 
 
 def smoke(study, folder, seeds="100-101"):
@@ -104,11 +104,11 @@ def test_only_a_loop_that_persists_counts(fast, slow, travel, label):
         ("gate", "travel", travel, {"leg": 4}),
         ("ungated", "area", 0.005, {"leg": 4}),
     )
-    assert gating_hysteresis.STUDY.claims[0].verdict(rows).label == label
+    assert hysteresis.STUDY.claims[0].verdict(rows).label == label
 
 
 def test_stability_of_two_draws_in_opposite_order():
-    found = gating_mlp.stability(np.array([[1.0, 3], [3, 1]]))
+    found = mlp.stability(np.array([[1.0, 3], [3, 1]]))
     assert found == pytest.approx(
         {"turn": 2, "variation": 0.5**0.5, "spearman": -1, "agreement": 0}
     )

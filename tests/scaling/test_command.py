@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from statelab.launch.analysis.seals import SealError
-from statelab.launch.commands.fit import curves, fit
+from statelab.cli.fit import curves, fit
 from statelab.launch.errors import InputError
+from statelab.launch.workdir.seals import SealError
 
 DEPTHS = np.repeat([1, 2, 3, 5, 8, 13, 21, 34, 55, 89, 144, 1233], 2)
 VALUES = 2 * (1 + (DEPTHS - 1) / 6) ** 1.5 * np.random.default_rng(0).lognormal(0, 0.01, 24)
@@ -196,6 +196,6 @@ def test_text_and_figure_keep_names_as_text_and_replace_only_their_own(run, file
 
 
 def test_the_command_loads_neither_jax_nor_pandas():
-    code = "import sys, statelab.launch.commands.fit.steps; print(*sys.modules)"
+    code = "import sys, statelab.cli.fit.steps; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"jax", "pandas", "matplotlib", "scipy.stats"} & set(loaded)

@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 import statelab
-from statelab.launch.analysis.seals import SealError, seal
-from statelab.launch.commands.fit import fit
+from statelab.cli.fit import fit
 from statelab.launch.errors import InputError
 from statelab.launch.studies.depth_scaling import STUDY, calibration, claims, systems
+from statelab.launch.workdir.seals import SealError, seal
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 

@@ -8,11 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ssm_hybrid import scan
-from ssm_hybrid.scan import plan
-from ssm_hybrid.scan.plan import attention_plan
-from tests.scan import oracle
-from tests.scan.cases import (
+from benchmarks.scans import oracle
+from benchmarks.scans.cases import (
     CHUNKED,
     EVERY,
     assert_close,
@@ -24,6 +21,9 @@ from tests.scan.cases import (
     make,
     pull_back,
 )
+from ssm_hybrid import scan
+from ssm_hybrid.scan import plan
+from ssm_hybrid.scan.plan import attention_plan
 
 pytestmark = pytest.mark.usefixtures("accelerator_plans")
 

@@ -5,10 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ssm_hybrid import scan
-from ssm_hybrid.scan import reference
-from tests.scan import oracle
-from tests.scan.cases import (
+from benchmarks.scans import oracle
+from benchmarks.scans.cases import (
     AFFINE,
     CHUNKED,
     EVERY,
@@ -19,6 +17,8 @@ from tests.scan.cases import (
     make,
     split,
 )
+from ssm_hybrid import scan
+from ssm_hybrid.scan import reference
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.scans.cases import make
 from ssm_hybrid import scan
-from tests.scan.cases import make
 
 
 def zeros(*shape, dtype=np.float32):

@@ -8,9 +8,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from ssm_hybrid import scan
-from tests.scan import oracle
-from tests.scan.cases import (
+from benchmarks.scans import oracle
+from benchmarks.scans.cases import (
     AFFINE,
     CHUNKED,
     EVERY,
@@ -24,6 +23,7 @@ from tests.scan.cases import (
     pull_back,
     quick_jit,
 )
+from ssm_hybrid import scan
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ssm_hybrid import scan
-from ssm_hybrid.scan import delta_rule
-from tests.scan.cases import (
+from benchmarks.scans.cases import (
     EVERY,
     METHODS,
     assert_close,
@@ -22,6 +20,8 @@ from tests.scan.cases import (
     make,
     split,
 )
+from ssm_hybrid import scan
+from ssm_hybrid.scan import delta_rule
 
 
 @pytest.fixture(

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.scan.cases import assert_close, quick_jit
+from benchmarks.scans.cases import assert_close, quick_jit
 
 PAGE = (Path(__file__).parents[2] / "docs" / "layers.md").read_text()
 LAYERS = {}

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ssm_hybrid import scan
-from tests.scan.cases import (
+from benchmarks.scans.cases import (
     CHUNKED,
     EVERY,
     METHODS,
@@ -18,6 +17,7 @@ from tests.scan.cases import (
     full,
     make,
 )
+from ssm_hybrid import scan
 
 LENGTH = 20
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=30)

@@ -9,10 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ssm_hybrid import scan
-from ssm_hybrid.scan import reference
-from tests.scan import oracle
-from tests.scan.cases import (
+from benchmarks.scans import oracle
+from benchmarks.scans.cases import (
     CHUNKED,
     EVERY,
     METHODS,
@@ -24,6 +22,8 @@ from tests.scan.cases import (
     quick_jit,
     split,
 )
+from ssm_hybrid import scan
+from ssm_hybrid.scan import reference
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 

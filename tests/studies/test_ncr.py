@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 
 import statelab
-from statelab.launch.analysis.seals import SealError
-from statelab.launch.config import flatten
 from statelab.launch.errors import InputError
-from statelab.launch.plan import make_plan
-from statelab.launch.request import Request
-from statelab.launch.studies import ncr_ablation
-from statelab.launch.studies.ncr import ARMS, STUDY
+from statelab.launch.planning.plan import make_plan
+from statelab.launch.planning.request import Request
+from statelab.launch.settings import flatten
+from statelab.launch.studies.ncr import ARMS, STUDY, ablation
+from statelab.launch.workdir.seals import SealError
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -132,7 +131,7 @@ def test_a_subclass_and_a_config_file_overrule_the_defaults_that_follow_k(tmp_pa
 
 
 def test_the_ablation_runs_from_the_published_recipe_to_ours():
-    study = ncr_ablation.STUDY
+    study = ablation.STUDY
     cells = {cell.arm: cell for cell in study.cells(study.config("cpu"))}
     ours, published = (STUDY.cells(STUDY.config(preset))[0] for preset in ("cpu", "paper"))
     assert (cells["all"].model, cells["all"].recipe) == (ours.model, ours.recipe)

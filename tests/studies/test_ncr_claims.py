@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from statelab.launch.analysis.claims import judge
-from statelab.launch.studies import ncr_ablation, ncr_bank, ncr_cost
+from statelab.launch.studies.ncr import ablation, bank, cost
 from statelab.launch.studies.ncr.claims import CLAIMS, RECOVERED
 from statelab.launch.studies.ncr.depths import Grid
 
@@ -168,10 +168,10 @@ def test_checks_flag_breaches(arm, metric, value, flag):
 def test_axis_b(speedup, fwm, ncr, label):
     rows = list(invented(ncr=ncr, fwm=fwm, seeds=1))
     seconds = {"ncr": 1, "loop": 2 * speedup, "fwm": speedup, "loopedvec": 99}
-    for read, arm in ncr_cost.READS.items():
+    for read, arm in cost.READS.items():
         timing = {"metric": "read_seconds", "h": 1021, "read": read, "value": seconds[read]}
         rows.append({"arm": arm, "seed": 0, "K": 8} | timing)
-    assert verdicts(rows, ncr_cost.STUDY.claims)["Axis B", 8]["verdict"] == label
+    assert verdicts(rows, cost.STUDY.claims)["Axis B", 8]["verdict"] == label
 
 
 def curves(measured, sealed):
@@ -213,7 +213,7 @@ def test_a_bank_needs_all_nine_seeds_and_a_control_at_chance():
     ]
 
     def labels(rows):
-        return [v["verdict"] for v in verdicts(rows, ncr_bank.STUDY.claims).values()]
+        return [v["verdict"] for v in verdicts(rows, bank.STUDY.claims).values()]
 
     assert labels(rows) == ["PASS"] * 3
     assert labels(changed(rows, 0.89, seed=8)) == ["FAIL"] * 3
@@ -222,8 +222,8 @@ def test_a_bank_needs_all_nine_seeds_and_a_control_at_chance():
 
 
 def test_the_ablation_names_what_is_enough_and_what_is_needed():
-    study = ncr_ablation.STUDY
-    leaving = {"all", "only_soap", *(f"without_{c}" for c in ncr_ablation.CHANGES if c != "soap")}
+    study = ablation.STUDY
+    leaving = {"all", "only_soap", *(f"without_{c}" for c in ablation.CHANGES if c != "soap")}
     rows = [
         {"arm": cell.arm, "seed": 0, "K": 8, "metric": "plateau_steps"}
         | {"value": 100 if cell.arm in leaving else np.inf}

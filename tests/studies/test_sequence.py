@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import statelab
-from statelab.launch.config import flatten
 from statelab.launch.errors import InputError
-from statelab.launch.plan import make_plan
-from statelab.launch.request import Request
-from statelab.launch.step import as_arrays, initial_state
+from statelab.launch.planning.plan import make_plan
+from statelab.launch.planning.request import Request
+from statelab.launch.settings import flatten
 from statelab.launch.studies import find_study
+from statelab.launch.training.step import as_arrays, initial_state
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -157,7 +157,7 @@ def test_text_resumes_exactly_refuses_edits_and_reports_without_its_files(smoke,
     file.write_text("".join(f"{n} squared is {n * n}.\n" for n in range(500)))
     run = functools.partial(smoke, "text", {"task.path": file}, arms="state")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("statelab.launch.train.SAVE_SECONDS", 0)
+        patch.setattr("statelab.launch.training.loop.SAVE_SECONDS", 0)
         whole = run().rows
     (seed,) = workdir.glob("cells/*/seed-0")
     shutil.rmtree(seed / "checkpoints" / "4")

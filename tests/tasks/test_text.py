@@ -10,9 +10,9 @@ import pytest
 import tensorflow_datasets as tfds
 from click.testing import CliRunner
 
-from statelab.launch.cli import statelab
+from statelab.cli import statelab
+from statelab.data.corpus import documents
 from statelab.launch.errors import InputError
-from statelab.tasks.corpus import documents
 from statelab.tasks.text import Source, Text
 
 PROSE = "Café owners say “naïve” – and mean it.\nThe second line costs £3, señor.\n" * 30

@@ -12,12 +12,12 @@ import matplotlib
 import pandas as pd
 from etils import epath
 
+from statelab.data.files import to_json, write_file, write_json
 from statelab.launch.analysis.claims import Claim, judge, select, split
 from statelab.launch.analysis.plots import STYLE, loss_figures
 from statelab.launch.analysis.results import Figure, Results, pick_best
-from statelab.launch.files import to_json, write_file, write_json
-from statelab.launch.store import describe, folder_name
 from statelab.launch.terminal import print_table, stdout
+from statelab.launch.workdir.store import describe, folder_name
 
 if TYPE_CHECKING:
     from ssm_hybrid.access.table import Table

@@ -9,11 +9,18 @@ import matplotlib.figure
 import numpy as np
 import pandas as pd
 
-from statelab.launch.analysis import seals
+from statelab.data.files import in_parallel, read_json
 from statelab.launch.analysis.claims import median, select, split
 from statelab.launch.errors import InputError
-from statelab.launch.files import in_parallel, read_json
-from statelab.launch.store import Entry, Manifest, Workdir, describe, each_seed, without_conditions
+from statelab.launch.workdir import seals
+from statelab.launch.workdir.store import (
+    Entry,
+    Manifest,
+    Workdir,
+    describe,
+    each_seed,
+    without_conditions,
+)
 
 HYPERPARAMETERS = ("train.", "model.")
 

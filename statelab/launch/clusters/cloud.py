@@ -14,7 +14,7 @@ from pathlib import Path
 from statelab.launch.clusters import data, requirements
 from statelab.launch.clusters.shipment import ARCHIVE, PYTHON_VERSION, Shipment, own_files
 from statelab.launch.errors import InputError
-from statelab.launch.plan import Plan
+from statelab.launch.planning.plan import Plan
 
 SCRIPTS = "statelab/launch/clusters"
 INLINE_BYTES = 64 * 2**20  # the most data that travels with the code

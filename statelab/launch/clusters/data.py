@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import fsspec
 
-from statelab.launch.config import flatten
+from statelab.data.files import in_parallel
 from statelab.launch.errors import InputError
-from statelab.launch.files import in_parallel
-from statelab.launch.request import Request
+from statelab.launch.planning.request import Request
+from statelab.launch.settings import flatten
 
 if TYPE_CHECKING:
-    from statelab.launch.plan import Plan
+    from statelab.launch.planning.plan import Plan
 
 DOWNLOADS = "downloads.json"
 

@@ -11,7 +11,7 @@ from statelab.launch.clusters import accelerators
 from statelab.launch.clusters.cloud import SCRIPTS, beside_archive, bucket_workdir, flags, pack
 from statelab.launch.clusters.shipment import ARCHIVE, PYTHON_VERSION, Shipment
 from statelab.launch.errors import InputError
-from statelab.launch.plan import Plan
+from statelab.launch.planning.plan import Plan
 
 _CONFIGMAP_BYTES = 2**20
 _START = f'tar -xzmf /shipment/{ARCHIVE} || exit 1; exec bash {SCRIPTS}/start.sh "$@"'

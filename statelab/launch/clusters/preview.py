@@ -7,16 +7,16 @@ from typing import Any
 import jax
 
 from ssm_hybrid.scan.backend import planned_for
-from statelab.launch import devices
 from statelab.launch.clusters.accelerators import Hardware
-from statelab.launch.config import flatten
-from statelab.launch.grouping import Share, largest_share, readable
-from statelab.launch.plan import Job, Plan
-from statelab.launch.request import Request
-from statelab.launch.sizing import require_room
-from statelab.launch.step import abstract, as_arrays, kept_bytes, size_of, state_shapes
+from statelab.launch.planning.plan import Job, Plan
+from statelab.launch.planning.request import Request
+from statelab.launch.planning.sizing import require_room
+from statelab.launch.settings import flatten
 from statelab.launch.terminal import plain_table
-from statelab.launch.tuning import tuning
+from statelab.launch.training import devices
+from statelab.launch.training.grouping import Share, largest_share, readable
+from statelab.launch.training.step import abstract, as_arrays, kept_bytes, size_of, state_shapes
+from statelab.launch.training.tuning import tuning
 
 # The share of a trace's activations that the built-in arms keep, once compiled for an H100.
 UNFUSED = 2 / 3

@@ -20,14 +20,14 @@ from unittest import mock
 
 import platformdirs
 
+from statelab.data.files import is_remote
 from statelab.launch.clusters import requirements
 from statelab.launch.clusters.accelerators import Hardware
 from statelab.launch.clusters.preview import preview
 from statelab.launch.clusters.shipment import PACKAGES, Shipment, imported_neighbours, own_files
 from statelab.launch.errors import InputError
-from statelab.launch.files import is_remote
-from statelab.launch.plan import Plan, make_plan
-from statelab.launch.store import Manifest, Workdir, require_plain_path
+from statelab.launch.planning.plan import Plan, make_plan
+from statelab.launch.workdir.store import Manifest, Workdir, require_plain_path
 
 BUCKET_SECONDS = 15.0
 

@@ -15,8 +15,8 @@ from pathlib import Path, PurePath
 
 from statelab.launch.clusters.data import DOWNLOADS, files_under
 from statelab.launch.errors import InputError
-from statelab.launch.grouping import readable
-from statelab.launch.request import Request
+from statelab.launch.planning.request import Request
+from statelab.launch.training.grouping import readable
 
 ARCHIVE = "code.tar.gz"
 PACKAGES = ("ncr", "ssm_hybrid", "statelab")

@@ -17,7 +17,7 @@ from submitit.core.utils import FailedJobError
 from statelab.launch.clusters.accelerators import Hardware, gpu_hardware, gpu_kind_and_count
 from statelab.launch.clusters.shipment import Shipment
 from statelab.launch.errors import InputError
-from statelab.launch.plan import Plan
+from statelab.launch.planning.plan import Plan
 
 # Slurm requeues a job that it preempts outright or whose node fails. This covers the rest: a
 # time limit, a preemption with a grace period, and a crash. A cancelled job is not RUNNING.

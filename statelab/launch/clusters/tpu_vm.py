@@ -20,7 +20,7 @@ from statelab.launch.clusters.cloud import (
 from statelab.launch.clusters.shipment import ARCHIVE, Shipment
 from statelab.launch.clusters.tpu_supervisor import LeftRunning, Supervisor
 from statelab.launch.errors import InputError
-from statelab.launch.plan import Plan
+from statelab.launch.planning.plan import Plan
 
 # Every host runs this from boot, so a TPU whose launcher has died does not bill for ever.
 # It has no comma, which would end the value of --metadata.

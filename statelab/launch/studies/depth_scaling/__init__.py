@@ -10,7 +10,7 @@ from ncr.scaling.families import FAMILIES
 from ncr.scaling.forecast import TOLERANCE
 from ssm_hybrid.access import Access
 from statelab.launch.analysis.results import Figure, Results
-from statelab.launch.config import MAX_COUNT, require_ranges
+from statelab.launch.settings import MAX_COUNT, require_ranges
 from statelab.launch.studies import ncr
 from statelab.launch.studies.depth_scaling import blind, calibration, checks, claims, figures, own
 from statelab.launch.studies.ncr.depths import check_depths

@@ -10,9 +10,9 @@ import pandas as pd
 from statelab.launch.analysis.claims import Incomplete, Vacuous, select, split
 from statelab.launch.analysis.plots import canvas, colours
 from statelab.launch.analysis.results import Figure
-from statelab.launch.store import describe
 from statelab.launch.studies.floor import bounds, claims
 from statelab.launch.studies.sequence.drawing import band, bands_by_arm, seed_bars
+from statelab.launch.workdir.store import describe
 
 FLOOR: dict[str, Any] = {"color": "black", "ls": "--", "lw": 0.9}
 

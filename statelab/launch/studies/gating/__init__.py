@@ -10,7 +10,7 @@ from jax import Array
 from matplotlib.axes import Axes
 
 from statelab.launch.analysis.claims import Incomplete, interval
-from statelab.launch.keys import derive_key
+from statelab.launch.training.keys import derive_key
 
 NOTE = 'Shen, "No state, only history", 2026'
 OURS = f"questions from {NOTE}; protocols and thresholds are this project's"

@@ -13,9 +13,9 @@ from jax import Array
 from ncr import spectral
 from ncr.arms import NCR, Arm, DeltaNCR, LoopedNCR
 from ncr.bottleneck import bottleneck_leak
-from statelab.launch.devices import spread
 from statelab.launch.studies.ncr.depths import COLLAPSE_DEPTHS, Grid
 from statelab.launch.study import Row, Trained, rows_of
+from statelab.launch.training.devices import spread
 from statelab.tasks.cycle import Episode, KCycle, cosine
 
 CALIBRATION_EPISODES = 4  # as published

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 
 from ml_collections import ConfigDict
 
+from statelab.data.corpus import documents
 from statelab.launch.analysis.results import Figure, Results
-from statelab.launch.config import require_ranges
 from statelab.launch.errors import InputError
+from statelab.launch.settings import require_ranges
 from statelab.launch.studies.pretrained import claims, figures
 from statelab.launch.study import Cell, Row, Study, Trained
-from statelab.tasks.corpus import documents
 from statelab.tasks.facts import NAMES, fits
 
 PAIRS = "alignment"  # the arm that compares the models; each of the others is a model

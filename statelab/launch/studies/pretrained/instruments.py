@@ -10,11 +10,11 @@ from ml_collections import ConfigDict
 
 from ssm_hybrid.access import from_config
 from ssm_hybrid.alignment import linear_cka, neighbours, shared_share
+from statelab.data.corpus import documents
 from statelab.launch.errors import InputError
 from statelab.launch.studies.pretrained.models import LanguageModel, Tokenizer
 from statelab.launch.study import Row
 from statelab.launch.terminal import note
-from statelab.tasks.corpus import documents
 from statelab.tasks.facts import PlantedFacts, fits
 
 FILLER_DOCUMENTS = 400

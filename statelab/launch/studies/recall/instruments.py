@@ -14,10 +14,10 @@ from ssm_hybrid.mixers import Attention, FastWeight
 from ssm_hybrid.mixers.attention import CACHES
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import state_bytes
+from statelab.data.corpus import prose
 from statelab.launch.studies.sequence.measuring import observe, on_fixed_examples
 from statelab.launch.study import Row, Trained
 from statelab.tasks.base import Model
-from statelab.tasks.corpus import prose
 from statelab.tasks.recall import CLAUSE, MOST_HOPS, QUERY, Answers, Episode, Recall
 
 SINKS = 4

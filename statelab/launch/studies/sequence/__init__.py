@@ -8,9 +8,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from ssm_hybrid.mixers import Mixer
-from statelab.launch.config import MAX_COUNT, require_ranges
 from statelab.launch.errors import require_known
 from statelab.launch.recipe import SCHEDULES, Recipe
+from statelab.launch.settings import MAX_COUNT, require_ranges
 from statelab.launch.study import Study
 
 HYBRID_PAPER = "“Capability from Access Structure, Not Scale”, arXiv:2607.14144"

@@ -12,10 +12,10 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from statelab.launch.devices import spread
-from statelab.launch.grouping import divisor_up_to
 from statelab.launch.study import Trained
-from statelab.launch.tuning import tuning
+from statelab.launch.training.devices import spread
+from statelab.launch.training.grouping import divisor_up_to
+from statelab.launch.training.tuning import tuning
 from statelab.tasks.base import Model, Task
 
 Instrument = Callable[..., Any]

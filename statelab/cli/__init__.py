@@ -1,0 +1,140 @@
+"""The `statelab` command. Each command imports what it needs, so that the light ones are quick."""
+
+import logging
+import os
+import sys
+
+import click
+
+from statelab.cli.access import access
+from statelab.cli.collisions import collisions
+from statelab.cli.export import export
+from statelab.cli.fit import fit
+from statelab.cli.launch import launch
+from statelab.cli.options import run_options
+from statelab.launch.errors import InputError, Preempted
+from statelab.launch.planning.request import Request
+from statelab.launch.studies import studies
+from statelab.launch.terminal import note, print_table
+from statelab.launch.training.signals import on_stop_signal
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="statelab")
+def statelab() -> None:
+    """Seed-sweep studies of what a sequence model can remember and compose."""
+
+
+@statelab.command("list")
+def list_studies() -> None:
+    """Name the built-in studies."""
+    print_table(["Study", "What it asks"], studies().items())
+
+
+@statelab.command()
+@run_options
+@click.option("--distributed", is_flag=True, help="Join the TPU pod, GKE or Slurm job around us.")
+@click.option(
+    "--coordinator",
+    envvar="JAX_COORDINATOR_ADDRESS",
+    metavar="HOST:PORT",
+    help="Or name the first process,",
+)
+@click.option(
+    "--processes",
+    envvar="JAX_NUM_PROCESSES",
+    type=click.IntRange(1),
+    help="the number of processes,",
+)
+@click.option(
+    "--process-id", envvar="JAX_PROCESS_ID", type=click.IntRange(0), help="and this one's index."
+)
+def run(
+    request: Request,
+    distributed: bool,
+    coordinator: str | None,
+    processes: int | None,
+    process_id: int | None,
+) -> None:
+    """Train, measure and judge STUDY, a name or a Python file. Run it again to resume."""
+    import jax
+
+    from statelab.launch.running import execute
+    from statelab.launch.training.processes import Cluster
+
+    named = coordinator, processes, process_id
+    if not distributed and named.count(None) in (1, 2):
+        raise InputError("give --coordinator, --processes and --process-id, or add --distributed")
+    try:
+        with on_stop_signal(_stop_now):
+            execute(request, Cluster(*named) if distributed or coordinator else None)
+    except jax.errors.JaxRuntimeError as error:  # any other error, the processes share
+        if not jax.distributed.is_initialized():
+            raise
+        logging.getLogger("statelab").error("%s", error)
+        note("statelab: this process or a peer has failed; run the same command to resume")
+        os._exit(1)  # an orderly exit would wait for the dead peer
+
+
+@statelab.command()
+@click.argument("workdirs", nargs=-1, required=True, metavar="DIR...")
+@click.option("--out", metavar="DIR", help="Where the report goes; by default in or beside DIR.")
+def report(workdirs: tuple[str, ...], out: str | None) -> None:
+    """Judge the results of one or more workdirs together, and write the report."""
+    from statelab.launch import reporting
+
+    reporting.report(*workdirs, out=out)
+
+
+@statelab.command()
+@click.argument("workdir", metavar="DIR")
+def status(workdir: str) -> None:
+    """Show how far each seed of a sweep has come."""
+    from statelab.launch.workdir.status import status
+
+    print_table(
+        ["Cell", "Seed", "State", "Step", "Loss"],
+        [
+            (
+                s.cell,
+                s.seed,
+                s.state,
+                f"{s.step}/{s.steps}",
+                "" if s.loss is None else f"{s.loss:.3g}",
+            )
+            for s in status(workdir)
+        ],
+    )
+
+
+for command in (launch, access, collisions, export, fit):
+    statelab.add_command(command)
+
+
+def _stop_now(_: int) -> None:
+    """Outside the training loop, all that is finished is already saved."""
+    note(f"statelab: {Preempted()}")
+    os._exit(143)
+
+
+def _log_plainly() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("statelab: %(levelname)s: %(message)s"))
+    log = logging.getLogger("statelab")
+    log.handlers, log.propagate = [handler], False
+    # When a read or write fails, Orbax's other tasks each print a traceback around our one line.
+    for library in ("absl", "asyncio"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    sys.unraisablehook = lambda event: (
+        None if "Event loop is closed" in str(event.exc_value) else sys.__unraisablehook__(event)
+    )
+
+
+def main() -> None:
+    """Exit with 2 for bad input, 143 after a save on SIGTERM, and 1 for any other failure."""
+    _log_plainly()
+    try:
+        statelab()
+    except (InputError, Preempted, OSError) as error:
+        note(f"statelab: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 143 if isinstance(error, Preempted) else 1)

@@ -1,0 +1,40 @@
+"""The command-line arguments that describe a run, shared by `run` and `launch`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from statelab.launch.planning.request import PRESETS, Request
+
+_OPTIONS = (
+    click.argument("study"),
+    click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]..."),
+    click.option(
+        "--preset",
+        default="cpu",
+        metavar="|".join(PRESETS),
+        help="smoke: seconds, proves nothing. cpu (default): minutes. paper: as published.",
+    ),
+    click.option("--workdir", metavar="DIR", help="Where results go; a new folder under runs/."),
+    click.option("--seeds", metavar="0-4|7,9", help="Seeds for every arm."),
+    click.option("--arms", metavar="A,B", help="Run only these arms."),
+    click.option(
+        "--sweep", multiple=True, metavar="KEY=A,B", help="An axis of a grid; repeatable."
+    ),
+    click.option("--config", metavar="FILE.py", help="A file that defines configure(config)."),
+    click.option("--group", type=int, metavar="N", help="At most N seeds on a device at once."),
+)
+
+
+def run_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the arguments, and hand them to the command as one keyword, `request`."""
+
+    @functools.wraps(command)
+    def with_request(**given: Any) -> None:
+        fields = {field.name: given.pop(field.name) for field in dataclasses.fields(Request)}
+        command(request=Request(**fields), **given)
+
+    return functools.reduce(lambda wrapped, add: add(wrapped), reversed(_OPTIONS), with_request)

@@ -1,0 +1,1 @@
+"""Readers and writers of text, tables, TFDS datasets and plain files."""

@@ -1,1 +1,0 @@
-"""Commands that analyse users' own files. Each imports what it needs only when it runs."""

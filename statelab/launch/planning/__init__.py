@@ -1,0 +1,1 @@
+"""A typed request, checked and expanded into cells."""

@@ -1,0 +1,171 @@
+"""Checks a request and expands it into cells, touching neither a device nor the workdir."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from statelab.launch import settings as settings_of
+from statelab.launch.errors import InputError, require_known
+from statelab.launch.planning.config_file import read_config_file
+from statelab.launch.planning.request import PRESETS, Request
+from statelab.launch.settings import Settings, flatten, unflatten
+from statelab.launch.studies import find_study
+from statelab.launch.study import Cell, Study, config_for, preset_settings
+from statelab.launch.training import precision
+from statelab.launch.workdir.store import Entry, Manifest, folder_name
+
+MAX_POINTS = 10_000
+
+Rules = Mapping[str, Callable[[ConfigDict], Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    entry: Entry
+    cell: Cell
+    config: ConfigDict
+    precision: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    study: Study
+    settings: Settings  # what every job shares: the swept keys are in each entry's point
+    jobs: Sequence[Job]
+    workdir: str
+
+    def manifest(self, request: Request) -> Manifest:
+        file = str(Path(request.study).resolve()) if request.study.endswith(".py") else None
+        entries = [job.entry for job in self.jobs]
+        return Manifest(self.study.name, file, request.preset, self.settings, entries)
+
+
+def make_plan(request: Request, study: Study | None = None) -> Plan:
+    require_known("preset", request.preset, PRESETS)
+    if request.group is not None and request.group < 1:
+        raise InputError(f"--group must be at least 1, not {request.group}")
+    seeds = None if request.seeds is None else settings_of.parse_seeds(request.seeds)
+    study = study or find_study(request.study)
+    preset = preset_settings(study, request.preset)
+    study.config("paper")  # the report needs it, so a study without one should fail now
+    settings, axes, given = _resolve(request, preset)
+    derived = _rules_in_force(study.derived(request.preset), preset)
+    rules = {key: rule for key, rule in derived.items() if key not in given}
+    usual = _derive(rules, preset | settings)
+    jobs = []
+    for values in itertools.product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        point |= {k: v for k, v in _derive(rules, settings | point).items() if v != usual[k]}
+        jobs += _jobs(study, request.preset, settings | usual, point, seeds)
+    if request.arms is not None:
+        arms = [arm.strip() for arm in request.arms.split(",")]
+        for arm in arms:
+            require_known("arm", arm, dict.fromkeys(job.cell.arm for job in jobs))
+        jobs = [job for job in jobs if job.cell.arm in arms]
+    else:
+        jobs = [job for job in jobs if not job.cell.optional]
+    changed = {k: v for k, v in settings.items() if k in given and (v != preset[k] or k in derived)}
+    changed |= dict.fromkeys(axes, "sweep") | ({"seeds": request.seeds} if seeds else {})
+    name = folder_name(f"{study.name}-{request.preset}", changed)
+    return Plan(study, settings | usual, jobs, request.workdir or f"runs/{name}")
+
+
+def _rules_in_force(rules: Rules, preset: Settings) -> Rules:
+    """A rule that the preset does not follow has been overruled, as by a subclass's `config`."""
+    return {k: rule for k, rule in rules.items() if _derive({k: rule}, preset)[k] == preset[k]}
+
+
+def _derive(rules: Rules, settings: Settings) -> Settings:
+    found: Settings = {}
+    for key, rule in rules.items():
+        try:
+            found[key] = settings_of.typed(key, rule(unflatten(settings | found)), settings)
+        except (ArithmeticError, ValueError) as error:
+            raise InputError(f"the default of {key} cannot be worked out: {error}") from error
+    return found
+
+
+def _resolve(request: Request, preset: Settings) -> tuple[Settings, dict[str, list[Any]], set[str]]:
+    """The config file, then the command line: the fixed settings, the axes, and the keys given."""
+    assigned, axes = read_config_file(request.config, preset) if request.config else ({}, {})
+    overrides = dict(settings_of.parse_override(text, preset) for text in request.overrides)
+    axes = {key: values for key, values in axes.items() if key not in overrides}
+    given = [settings_of.parse_axis(text, preset) for text in request.sweep]
+    for index, (key, _) in enumerate(given):
+        if key in overrides or key in dict(given[:index]):
+            raise InputError(f"{key} is given twice; list all its values in one --sweep")
+    axes = {
+        key: [value for index, value in enumerate(values) if value not in values[:index]]
+        for key, values in sorted((axes | dict(given)).items())
+    }
+    if not 1 <= (points := math.prod(map(len, axes.values()))) <= MAX_POINTS:
+        raise InputError(f"the sweep has {points} points; it must have 1 to {MAX_POINTS}")
+    fixed = {
+        key: value for key, value in (preset | assigned | overrides).items() if key not in axes
+    }
+    return fixed, axes, {*assigned, *overrides, *axes}
+
+
+def _jobs(
+    study: Study, preset: str, settings: Settings, point: Settings, seeds: Sequence[int] | None
+) -> list[Job]:
+    config = config_for(study, preset, settings | point)
+    products = (settings | point)[precision.SETTING]
+    if preset_settings(study, preset)[precision.SETTING] not in precision.PRECISIONS:
+        products = precision.EXACT  # the study has its own use for the key
+    require_known(precision.SETTING, products, precision.PRECISIONS)
+    try:
+        cells = study.with_data(study.cells(config), config)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    if not cells:
+        raise InputError(f"study {study.name!r} has no cells")
+    if products != precision.EXACT and not any(cell.recipe for cell in cells):
+        raise InputError(f"{precision.SETTING} is the trainer's, which {study.name!r} does not use")
+    jobs: list[Job] = []
+    for cell in cells:
+        if cell.recipe:
+            cell.recipe.validate()
+        chosen = seeds or settings_of.parse_seeds(",".join(map(str, cell.seeds)))
+        steps = cell.recipe.steps if cell.recipe else 0
+        if not all(0 <= step <= steps for step in cell.snapshots):
+            raise InputError(f"the snapshots of {cell.arm!r} must lie between steps 0 and {steps}")
+        entry = Entry(
+            cell.arm, flatten(cell.conditions), point, list(chosen), steps, _definition(cell)
+        )
+        if any(job.entry.name == entry.name for job in jobs):
+            raise InputError(f"study {study.name!r} has two cells named {entry.name!r}")
+        jobs.append(Job(entry, cell, config, products))
+    return jobs
+
+
+def _definition(cell: Cell) -> Settings:
+    """The plain values that define a cell, so that a workdir notices edits to a study's code."""
+
+    def walk(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if dataclasses.is_dataclass(value):
+            # A library may gain fields between versions, so those at their defaults are left out.
+            library = type(value).__module__.split(".")[0] in (
+                "flax",
+                "ncr",
+                "ssm_hybrid",
+                "statelab",
+            )
+            yield path, type(value).__name__
+            for field in dataclasses.fields(value):
+                inner = getattr(value, field.name)
+                if field.name != "parent" and not (library and repr(inner) == repr(field.default)):
+                    yield from walk(f"{path}.{field.name}", inner)
+        elif isinstance(value, tuple | list):
+            for index, item in enumerate(value):
+                yield from walk(f"{path}.{index}", item)
+        elif isinstance(value, int | float | str):
+            yield path, value
+
+    parts = ("model", "task", "recipe", "curriculum", "snapshots")
+    return {path: value for part in parts for path, value in walk(part, getattr(cell, part))}

@@ -1,0 +1,44 @@
+"""How far a sweep has come, read from its files alone."""
+
+import dataclasses
+import time
+
+from etils import epath
+
+from statelab.data.files import in_parallel, read_json
+from statelab.launch.workdir.store import Entry, Workdir, each_seed
+
+QUIET_SECONDS = 120
+
+
+@dataclasses.dataclass(frozen=True)
+class SeedStatus:
+    cell: str
+    seed: int
+    state: str  # waiting, training, stopped, stalled, trained, done or diverged
+    step: int
+    steps: int
+    loss: float | None
+
+
+def status(workdir: epath.PathLike) -> list[SeedStatus]:
+    """One line for each seed of a running, stopped or finished sweep."""
+    store = Workdir(workdir)
+    return in_parallel(lambda slot: _status(store, *slot), each_seed(store.manifest().cells))
+
+
+def _status(store: Workdir, entry: Entry, seed: int) -> SeedStatus:
+    folder = store.folder(entry, seed)
+    state, step, loss = "waiting", 0, None
+    if store.finished(entry, seed):
+        result = read_json(folder / "result.json")
+        state = "diverged" if {"metric": "diverged", "value": 1} in result["rows"] else "done"
+        step, loss = result["loss"][-1] if result["loss"] else (0, None)
+    elif (folder / "progress.json").exists():
+        progress = read_json(folder / "progress.json")
+        step, loss = progress["step"], progress["loss"]
+        state = "training" if time.time() - progress["time"] < QUIET_SECONDS else "stalled"
+        state = (
+            "trained" if step == entry.steps else "stopped" if progress.get("stopped") else state
+        )
+    return SeedStatus(entry.name, seed, state, step, entry.steps, loss)
