@@ -1,7 +1,9 @@
-# Needs only Python 3.11+ and make: uv is installed into .tools, and builds .venv from uv.lock.
-PYTHON ?= python3
+# Needs only Python and make: uv is installed into .tools, and builds .venv from uv.lock.
 UV := .tools/bin/uv
 BIN := .venv/bin
+# A version's full path, because uv cannot see through pyenv's shims. uv fetches one that is missing.
+interpreter = "$$(PYENV_VERSION=$(1) python$(1) -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(1))"
+PYTHON ?= $(call interpreter,$(shell cat .python-version))
 
 .PHONY: run test lint notebooks notebooks-colab results pod
 
@@ -32,23 +34,21 @@ notebooks: .venv/.synced
 
 # Colab's versions, without statelab: the first notebook's install cell must add it, and keep JAX.
 COLAB := jax==0.7.2 flax==0.11.2
-COLAB_PYTHON = $$(PYENV_VERSION=3.13 python3.13 -c 'import sys; print(sys.executable)' || echo 3.13)
 notebooks-colab: | $(UV)
-	$(UV) venv --quiet --clear --no-project --python "$(COLAB_PYTHON)" .colab
+	$(UV) venv --quiet --clear --no-project --python $(call interpreter,3.13) .colab
 	$(UV) pip install --quiet --no-config --python .colab $(COLAB) ipykernel nbclient pip
 	$(call EXECUTE,.colab/bin)
 	.colab/bin/pip install --quiet --no-index $(COLAB)
 
 $(UV):
-	$(PYTHON) -m venv .tools
+	python3 -m venv .tools
 	.tools/bin/pip install --quiet "uv>=0.14,<1"
 
-# The interpreter goes by its full path, because uv cannot see through pyenv's shims.
-.venv/.synced: pyproject.toml uv.lock | $(UV)
-	$(UV) sync --locked --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+.venv/.synced: pyproject.toml uv.lock .python-version | $(UV)
+	$(UV) sync --locked --python $(PYTHON)
 	touch $@
 
 # PyTorch is not in the lock: pip takes whichever build it is set up to find on this machine.
 .venv/.torch: .venv/.synced
-	.tools/bin/pip --python $(BIN)/python install --quiet torch==2.13.0
+	.tools/bin/pip --python $(BIN)/python install --quiet torch==2.16.0
 	touch $@

@@ -3,12 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 Job = Callable[[], Any]
-Name = TypeVar("Name")
 
 
 def with_gradients(function: Callable[..., jax.Array]) -> Any:
@@ -29,7 +28,9 @@ def forward_backward(
     return lambda: both(inputs, cotangent)
 
 
-def median_ms(jobs: Mapping[Name, Job], rounds: int, turn_s: float = 0.25) -> dict[Name, float]:
+def median_ms[Name](
+    jobs: Mapping[Name, Job], rounds: int, turn_s: float = 0.25
+) -> dict[Name, float]:
     """Each job's median time. In every round it gets one untimed call, then `turn_s` of timed ones.
 
     A turn is long enough for the allocator to settle, as it would in a training loop.

@@ -5,7 +5,6 @@ from pathlib import Path
 import jax
 import pytest
 import submitit  # noqa: F401  Imported later, it would have absl close the stream that pytest reads.
-from jax._src import compiler
 
 from benchmarks.pod.bucket import Bucket
 from ssm_hybrid.scan.backend import planned_for
@@ -42,23 +41,10 @@ def accelerator_plans():
 
 @pytest.fixture(scope="module")
 def unoptimised():
-    """For tests whose time is all compilation, which these options make four times faster."""
-    usual = compiler.get_compile_options
-    quick = {
-        "xla_backend_optimization_level": 0,
-        "xla_llvm_disable_expensive_passes": True,
-        "xla_cpu_use_fusion_emitters": False,
-        "xla_cpu_parallel_codegen_split_count": 1,
-    }
-
-    def options(*args, env_options_overrides=None, **kwargs):
-        return usual(
-            *args, env_options_overrides=quick | dict(env_options_overrides or {}), **kwargs
-        )
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "get_compile_options", options)
-        yield
+    """For tests whose time is all compilation."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def published(name):

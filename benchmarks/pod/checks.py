@@ -25,7 +25,7 @@ UNREPEATABLE = r".*(_ms|seconds|_gap|leakage_bound)"
 LAYOUTS = (3, REVERSED), (3, ""), (2, REVERSED), (2, "")
 # A smoke run's time is all compilation.
 UNOPTIMISED = """import os
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 """
 AS_A_HOST = "import jax; jax.local_device_count = lambda *_: 1"  # which measures on one device
 DELAY, BUCKET_SEEDS = 0.04, 32

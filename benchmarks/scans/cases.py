@@ -106,19 +106,9 @@ def pull_back(function, inputs, cotangents):
     return *results, pullback(cotangents)[0]
 
 
-@functools.cache
-def _quick_options():
-    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-    try:
-        jax.jit(jnp.negative, compiler_options=options)(1.0)
-    except jax.errors.JaxRuntimeError:
-        del options["xla_cpu_use_fusion_emitters"]
-    return options
-
-
 def quick_jit(function):
     """`jax.jit` with less effort on machine code, which is most of the time these tests take."""
-    return jax.jit(function, compiler_options=_quick_options())
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
 @functools.cache

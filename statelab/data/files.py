@@ -9,16 +9,13 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from etils import epath
 
 from statelab.launch.errors import InputError
 
 REWRITE_SECONDS = 1.0  # a bucket refuses to write one object more often
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def is_remote(path: epath.PathLike) -> bool:
@@ -51,7 +48,7 @@ def _last_write(path: epath.Path) -> list[float]:
     return [-math.inf]
 
 
-def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def in_parallel[T, R](work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """An object store takes a round trip for each file."""
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(work, items))

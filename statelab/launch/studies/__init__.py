@@ -42,8 +42,8 @@ def find_study(name: str) -> "Study":
     """A built-in study by name, or the STUDY of a Python file."""
     if not name.endswith(".py"):
         require_known("study", name, _SUMMARIES)
-        module = re.sub("^(ncr|gating)-", r"\1.", name).replace("-", "_")
-        return importlib.import_module(f"{__name__}.{module}").STUDY
+        dotted = re.sub("^(ncr|gating)-", r"\1.", name).replace("-", "_")
+        return importlib.import_module(f"{__name__}.{dotted}").STUDY
     module = import_file(name)
     if isinstance(getattr(module, "STUDY", type), type):
         raise InputError(f"{name} must define STUDY, an instance of a statelab.Study")
