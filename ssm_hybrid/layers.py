@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from ssm_hybrid.scan import causal_conv
 
@@ -14,7 +15,7 @@ CONVOLUTION_TAPS = 4
 
 
 def uniform(fan_in: int) -> nn.initializers.Initializer:
-    def initialise(key: Array, shape: tuple[int, ...], dtype: jnp.dtype = jnp.float32) -> Array:
+    def initialise(key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
         return jax.random.uniform(key, shape, dtype, -1, 1) * fan_in**-0.5
 
     return initialise

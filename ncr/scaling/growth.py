@@ -25,7 +25,7 @@ class Growth:
             raise ValueError(f"the growth equation needs 0 ≤ β < 1, a > 0 and I > 0, not {self}")
 
     def __call__(self, depths: ArrayLike) -> np.ndarray:
-        return self.base * np.exp(self.alpha * np.log1p(np.subtract(depths, 1) / self.scale))
+        return self.base * np.exp(self.alpha * np.log1p((np.asarray(depths) - 1) / self.scale))
 
     @property
     def alpha(self) -> float:
@@ -39,7 +39,7 @@ class Growth:
 
     def elasticity(self, depths: ArrayLike) -> np.ndarray:
         """d log U / d log r."""
-        added = np.subtract(depths, 1)
+        added = np.asarray(depths) - 1
         return self.alpha * added / (added + self.scale)
 
     def crossover(self, share: float = 0.5) -> float:

@@ -40,6 +40,15 @@ class Access:
     architecture: str
     layers: Sequence[Layer]
 
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "Access":
+        """The inverse of `dataclasses.asdict`, also through JSON."""
+        layers = [
+            Layer(**layer | {"state": {name: Size(*size) for name, size in layer["state"].items()}})
+            for layer in saved["layers"]
+        ]
+        return cls(saved["architecture"], layers)
+
     @property
     def state_scalars(self) -> dict[str, int]:
         """By the name of the array, over all layers."""

@@ -79,11 +79,12 @@ def run(
 @statelab.command()
 @click.argument("workdirs", nargs=-1, required=True, metavar="DIR...")
 @click.option("--out", metavar="DIR", help="Where the report goes; by default in or beside DIR.")
-def report(workdirs: tuple[str, ...], out: str | None) -> None:
+@click.option("--trust", is_flag=True, help="Run the workdir's code, though you never have before.")
+def report(workdirs: tuple[str, ...], out: str | None, trust: bool) -> None:
     """Judge the results of one or more workdirs together, and write the report."""
     from statelab.launch import reporting
 
-    reporting.report(*workdirs, out=out)
+    reporting.report(*workdirs, out=out, trust=trust)
 
 
 @statelab.command()

@@ -68,16 +68,18 @@ def launch(
     """Ship the code as it stands to a cluster, and run STUDY there through preemptions."""
     from statelab.launch.clusters.rehearsal import rehearse
     from statelab.launch.clusters.shipment import Shipment
-    from statelab.launch.planning.plan import make_plan
+    from statelab.launch.planning.inheritance import first_plan
 
     target = _target(
         on, {name: value for name, value in options.items() if value not in (None, ())}
     )
-    hardware, plan = target.hardware(), make_plan(request)
+    hardware, plan = target.hardware(), first_plan(request)
     workdir = plan.workdir
     if "://" not in workdir:
         workdir = str(Path(workdir).expanduser().resolve())
-    shipment = Shipment.gather(dataclasses.replace(request, workdir=workdir), include)
+    shipment = Shipment.gather(
+        dataclasses.replace(plan.request, workdir=workdir), plan.project, include
+    )
     shipment = target.pack(shipment, plan)
     target.launch(dataclasses.replace(shipment, notes=rehearse(shipment, hardware)), dry_run)
 

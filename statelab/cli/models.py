@@ -74,11 +74,16 @@ def _parse(file: Path) -> dict[str, Any]:
 
 
 def _arms(path: str, prefix: str) -> dict[str, Access]:
-    from statelab.launch.loading import study_of
     from statelab.launch.reporting import access_of_arms
+    from statelab.launch.studies import find_study, studies
     from statelab.launch.workdir.store import Workdir
 
-    workdir = Workdir(path)
-    if not (arms := access_of_arms(study_of(workdir), [workdir])):
-        raise ValueError(f"no arm of study {workdir.manifest().study!r} has a state to measure")
+    manifest = (workdir := Workdir(path)).manifest()
+    built_in = manifest.study_file is None and manifest.study in studies()
+    if not built_in and any(entry.access is None for entry in manifest.cells):
+        raise ValueError(
+            "it has no record of its arms' states; run its study there again to add one"
+        )
+    if not (arms := access_of_arms([workdir], find_study(manifest.study) if built_in else None)):
+        raise ValueError(f"no arm of study {manifest.study!r} has a state to measure")
     return {prefix + name: access for name, access in arms.items()}

@@ -26,6 +26,12 @@ _OPTIONS = (
     ),
     click.option("--config", metavar="FILE.py", help="A file that defines configure(config)."),
     click.option("--group", type=int, metavar="N", help="At most N seeds on a device at once."),
+    click.option(
+        "--from",
+        "source",
+        metavar="DIR",
+        help="Start from this workdir's trained seeds, with other measurements or more steps.",
+    ),
 )
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import hashlib
 import json
+import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -67,3 +69,30 @@ def read_json(path: epath.Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_intact(path: epath.Path, remedy: str) -> Any:
+    """None for a file that is missing, or is cut short, which is logged."""
+    try:
+        return read_json(path) if path.exists() else None
+    except InputError:
+        _warn_once(f"{path} is damaged; {remedy}")
+        return None
+
+
+@functools.lru_cache(4096)
+def _warn_once(message: str) -> None:
+    logging.getLogger("statelab").warning("%s", message)
+
+
+def file_digest(file: os.PathLike) -> str:
+    with Path(file).open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def files_under(place: str, path: Path) -> Iterator[tuple[str, Path]]:
+    """A folder's hidden files stay behind: they may be keys, or a whole git history."""
+    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+        parts = file.relative_to(path).parts
+        if file.is_file() and not any(p.startswith(".") or p == "__pycache__" for p in parts):
+            yield "/".join([place, *parts]), file

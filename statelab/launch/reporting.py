@@ -1,8 +1,11 @@
 """Judges workdirs with their study's claims."""
 
 import collections
+import contextlib
 import itertools
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from etils import epath
 
@@ -11,9 +14,16 @@ from ssm_hybrid.access.table import tabulate
 from statelab.launch.analysis.report import Report, build_report
 from statelab.launch.analysis.results import read_results
 from statelab.launch.errors import InputError
-from statelab.launch.loading import settings_at, study_of
-from statelab.launch.settings import flatten
+from statelab.launch.loading import job_for, kept_study
+from statelab.launch.planning.inheritance import standing_for
+from statelab.launch.provenance.changes import between
+from statelab.launch.provenance.fingerprint import Fingerprint, Fingerprinter
+from statelab.launch.studies import find_study
 from statelab.launch.study import Study, config_for, preset_settings
+from statelab.launch.terminal import note
+from statelab.launch.usercode.project import Project
+from statelab.launch.usercode.trust import known
+from statelab.launch.workdir import origins
 from statelab.launch.workdir.store import (
     OUTPUTS,
     Workdir,
@@ -24,9 +34,15 @@ from statelab.launch.workdir.store import (
 
 
 def report(
-    *workdirs: epath.PathLike, out: epath.PathLike | None = None, study: Study | None = None
+    *workdirs: epath.PathLike,
+    out: epath.PathLike | None = None,
+    study: Study | None = None,
+    trust: bool = False,
 ) -> Report:
-    """Do what `statelab report` does: judge one workdir, or several together."""
+    """Do what `statelab report` does: judge one workdir, or several together.
+
+    `trust` allows the workdir's code to run even if you have never run it.
+    """
     stores = list({store.path: store for store in map(Workdir, workdirs)}.values())
     names = {store.manifest().study for store in stores}
     if len(names) != 1:
@@ -39,9 +55,59 @@ def report(
         ours = (target / "verdict.json").exists() and not (target / "config.json").exists()
         if not ours and any((target / name).exists() for name in OUTPUTS):
             raise InputError(f"{target} holds other results; choose another --out")
-    written = write_report(study or study_of(stores[0]), stores, target)
+    _require_poolable(stores)
+    project = Project()
+    if study is None:
+        study, project = _as_edited(stores[0]) or kept_study(
+            stores[0], stores[0].manifest().code, trust
+        )
+    with project.active():
+        written = write_report(study, stores, target)
     written.print()
     return written
+
+
+def _as_edited(workdir: Workdir) -> tuple[Study, Project] | None:
+    """The user's own file may have new claims and figures, and count if nothing else is new."""
+    manifest, project = workdir.manifest(), Project()
+    file = manifest.study_file
+    if not (file and known(os.fsencode(file)) and Path(file).is_file()):
+        return None
+    with contextlib.suppress(Exception):  # it is in the middle of an edit
+        study = find_study(file, project)
+        with project.active():
+            settings = preset_settings(study, manifest.preset)
+            settings |= {key: value for key, value in manifest.config.items() if key in settings}
+            jobs = list(standing_for(study, manifest.preset, settings, manifest.cells))
+            found = Fingerprinter(study, project).take(jobs)
+        entries = [manifest.entries[job.entry.name] for job in jobs]
+        changes = [
+            between((entry, Fingerprint.saved(workdir, entry.fingerprint)), (job.entry, now))
+            for entry, job, now in zip(entries, jobs, found, strict=True)
+        ]
+        whole = (study.name, len(jobs)) == (manifest.study, len(manifest.cells))
+        if whole and not any(change.any for change in changes):
+            return study, project
+    note(f"{file} no longer computes these results, so the workdir's copy of it is used.")
+    return None
+
+
+def _require_poolable(workdirs: Sequence[Workdir]) -> None:
+    """Seeds of one cell and config are judged together, so they must have been made alike."""
+    seen: dict[str, list] = collections.defaultdict(list)
+    for workdir, manifest in ((workdir, workdir.manifest()) for workdir in workdirs):
+        for entry in manifest.cells:
+            version = entry, Fingerprint.saved(workdir, entry.fingerprint)
+            settings = manifest.config | entry.point
+            seen[describe(entry.arm, entry.conditions)].append((workdir.path, settings, version))
+    for name, cells in seen.items():
+        for (a, one, first), (b, other, second) in itertools.combinations(cells, 2):
+            alike = a != b and all(one[key] == other[key] for key in one.keys() & other.keys())
+            if alike and (found := between(first, second).any):
+                raise InputError(
+                    f"{name} in {a} and in {b} was made by different code or data "
+                    f"({'; '.join(found[:3])}); report the two apart"
+                )
 
 
 def write_report(study: Study, workdirs: Sequence[Workdir], target: epath.Path) -> Report:
@@ -52,24 +118,26 @@ def write_report(study: Study, workdirs: Sequence[Workdir], target: epath.Path) 
         study.claims,
         study.figures,
         study.compared,
-        tabulate(access_of_arms(study, workdirs)),
-        _departures(study, workdirs),
+        tabulate(access_of_arms(workdirs, study)),
+        {"departures": _departures(study, workdirs), "origins": origins.differences(workdirs)},
         target,
     )
 
 
-def access_of_arms(study: Study, workdirs: Sequence[Workdir]) -> dict[str, Access]:
-    """Each arm's access structure; or, where an arm's cells differ in it, each cell's."""
+def access_of_arms(workdirs: Sequence[Workdir], study: Study | None) -> dict[str, Access]:
+    """Each arm's access structure; or, where an arm's cells differ in it, each cell's.
+
+    `study` measures those that a workdir of format 1 did not record.
+    """
     found: dict[str, list[tuple[dict, Access]]] = collections.defaultdict(list)
     for manifest in (workdir.manifest() for workdir in workdirs):
-        for point, entries in itertools.groupby(manifest.cells, lambda entry: entry.point):
-            settings = settings_at(study, manifest, point)
-            wanted = [(entry.arm, entry.conditions) for entry in entries]
-            for cell in study.cells(config_for(study, manifest.preset, settings)):
-                conditions = flatten(cell.conditions)
-                if (cell.arm, conditions) in wanted and (access := study.access(cell)):
-                    columns = conditions | without_conditions(settings, conditions)
-                    found[cell.arm].append((columns, access))
+        for entry in manifest.cells:
+            access = Access.from_dict(entry.access) if entry.access else None
+            if entry.access is None and study and (job := job_for(study, manifest, entry)):
+                access = study.access(job.cell)
+            if access:
+                settings = without_conditions(manifest.config | entry.point, entry.conditions)
+                found[entry.arm].append((entry.conditions | settings, access))
     named: dict[str, Access] = {}
     for arm, cells in found.items():
         first, same = cells[0]

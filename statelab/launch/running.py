@@ -1,25 +1,27 @@
 """A run from start to finish: train, seal, measure and report, skipping what is done."""
 
 import contextlib
-import functools
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 from etils import epath
 
-from statelab.data.files import read_json, write_file, write_json
+from statelab.data.files import in_parallel, read_intact, read_json, write_json
 from statelab.launch.analysis.report import Report
+from statelab.launch.claiming import claim, this_run
 from statelab.launch.errors import InputError
-from statelab.launch.loading import STUDY_COPY, open_seed
-from statelab.launch.planning.plan import Job, Plan, make_plan
+from statelab.launch.planning.inheritance import plan_to_run
+from statelab.launch.planning.plan import Job, Plan
 from statelab.launch.planning.request import Request
 from statelab.launch.planning.sizing import require_room
+from statelab.launch.provenance.fingerprint import Fingerprinter
+from statelab.launch.provenance.guard import files_read
 from statelab.launch.reporting import write_report
 from statelab.launch.settings import flatten
-from statelab.launch.study import Study
+from statelab.launch.study import Study, open_seed, restored
 from statelab.launch.terminal import note
 from statelab.launch.training import devices, processes
 from statelab.launch.training.compilation import CompiledCell
@@ -27,8 +29,9 @@ from statelab.launch.training.loop import train
 from statelab.launch.training.processes import Cluster
 from statelab.launch.training.progress import Monitor
 from statelab.launch.training.startup import jax_started
-from statelab.launch.workdir import seals
-from statelab.launch.workdir.lock import exclusive
+from statelab.launch.workdir import origins, seals
+from statelab.launch.workdir.checkpoints import Damaged
+from statelab.launch.workdir.origins import Origin
 from statelab.launch.workdir.store import SUMMARY, Workdir
 
 
@@ -43,11 +46,14 @@ def run(
     sweep: Mapping[str, Iterable[Any]] | None = None,
     config: str | Path | None = None,
     group: int | None = None,
+    source: epath.PathLike | None = None,
 ) -> Report | None:
     """Do what `statelab run` does. Of several processes, the first gets the report.
 
     report = statelab.run("ncr", {"task.K": 12}, seeds=range(5))
     report.verdicts, report.rows, report.path
+
+    `source` is `--from`: a workdir whose trained seeds to start from.
     """
 
     def listed(items: Any) -> str | None:
@@ -64,6 +70,7 @@ def run(
         sweep=tuple(f"{key}={listed(values)}" for key, values in (sweep or {}).items()),
         config=str(config) if config else None,
         group=group,
+        source=str(source) if source else None,
     )
     return execute(request, study=study if isinstance(study, Study) else None)
 
@@ -71,11 +78,13 @@ def run(
 def execute(
     request: Request, cluster: Cluster | None = None, study: Study | None = None
 ) -> Report | None:
-    began, plan, monitor = time.perf_counter(), make_plan(request, study), Monitor()
-    workdir, preset = Workdir(plan.workdir), flatten(plan.study.config(request.preset))
+    began, plan, monitor = time.perf_counter(), plan_to_run(request, study), Monitor()
+    workdir, preset = Workdir(plan.workdir), flatten(plan.study.config(plan.request.preset))
     most_seeds = max(len(job.entry.seeds) for job in plan.jobs)
     batch = max(job.cell.recipe.batch if job.cell.recipe else 1 for job in plan.jobs)
+    reader = Fingerprinter(plan.study, plan.project)
     with (
+        plan.project.active(),
         jax_started(most_seeds, batch, cluster),
         contextlib.ExitStack() as held,
         processes.in_lockstep(),  # so the others wait for the report, however long it takes
@@ -83,12 +92,18 @@ def execute(
         available = devices.memory_per_device()
         for job in plan.jobs:
             require_room(job, preset, available)
-        pending = processes.on_leader(functools.partial(_claim, plan, request, workdir, held))
+        if plan.from_object:
+            held.enter_context(reader.noting_state(plan.jobs[0]))
+        with monitor.timing("compiling"):
+            fingerprints = reader.take(plan.jobs)
+        pending = processes.on_leader(lambda: claim(plan, workdir, reader, fingerprints, held))
         if not (workdir.path / "config.json").exists():
             raise InputError(f"{workdir.path} must be on storage that every process shares")
-        for job, seeds in zip(plan.jobs, pending, strict=True):
+        origin = this_run(plan, workdir)
+        for job, found, seeds in zip(plan.jobs, fingerprints, pending, strict=True):
             if seeds:
-                _complete(plan.study, job, seeds, workdir, request.group, monitor)
+                made = origin | {"fingerprint": found.name, "own code": found.own_code}
+                _complete(plan, job, seeds, workdir, made, monitor)
         if not processes.is_leader():
             return None
         report = write_report(plan.study, [workdir], workdir.path)
@@ -99,45 +114,38 @@ def execute(
     return report
 
 
-def _claim(plan: Plan, request: Request, workdir: Workdir, held: contextlib.ExitStack) -> list:
-    """Lock the workdir and record the plan in it. Returns each job's unfinished seeds."""
-    wanted = plan.manifest(request)
-    workdir.merged(wanted)  # refuse another run's folder before adding even a lock file to it
-    held.enter_context(exclusive(workdir.path))
-    workdir.save(workdir.merged(wanted))
-    if file := wanted.study_file:
-        copy, code = workdir.path / "cells" / STUDY_COPY, Path(file).read_bytes()
-        if not copy.exists() or not workdir.started():
-            write_file(copy, code)
-        elif copy.read_bytes() != code:
-            note(f"{file} differs from {copy}, which began this workdir; finished seeds are kept.")
-    return [workdir.seeds(entry, finished=False) for entry in wanted.cells]
-
-
 def _complete(
-    study: Study,
-    job: Job,
-    seeds: Sequence[int],
-    workdir: Workdir,
-    group: int | None,
-    monitor: Monitor,
+    plan: Plan, job: Job, seeds: Sequence[int], workdir: Workdir, origin: Origin, monitor: Monitor
 ) -> None:
     folders = {seed: workdir.folder(job.entry, seed) for seed in seeds}
     monitor.label = job.entry.name
+    processes.on_leader(lambda: in_parallel(lambda f: origins.record(f, origin), folders.values()))
     # All of a cell trains before any of it is measured, so a resumed run forms the same groups.
-    if job.cell.recipe:
+    if job.cell.recipe and not processes.on_leader(lambda: _all_trained(job, folders.values())):
+        group = plan.request.group
         train(CompiledCell(job.cell, len(seeds), group, monitor, job.precision), folders)
     for seed in seeds[jax.process_index() :: jax.process_count()]:
         with monitor.timing("measuring"):
-            _measure(study, job, seed, folders[seed])
+            _measure(plan, job, seed, workdir)
     processes.wait_for_all()
 
 
-def _measure(study: Study, job: Job, seed: int, folder: epath.Path) -> None:
+def _all_trained(job: Job, folders: Collection[epath.Path]) -> bool:
+    """If so, no training step need be compiled."""
+    try:
+        summed_up = all(read_intact(f / SUMMARY, "it is worked out again") for f in folders)
+        return summed_up and all(restored(job.cell, folder) for folder in folders)
+    except Damaged:
+        return False
+
+
+def _measure(plan: Plan, job: Job, seed: int, workdir: Workdir) -> None:
+    study, folder = plan.study, workdir.folder(job.entry, seed)
     trained = open_seed(job.cell, job.config, seed, folder)
-    if (prediction := study.predict(trained)) is not None:
-        seals.seal(folder / "seal.json", prediction, trained.fingerprint)
-    rows = [{**row, "value": float(row["value"])} for row in study.measure(trained)]
+    with files_read(plan.project, workdir, __file__) as files:
+        if (prediction := study.predict(trained)) is not None:
+            seals.seal(folder / "seal.json", prediction, trained.fingerprint)
+        rows = [{**row, "value": float(row["value"])} for row in study.measure(trained)]
     summary = read_json(folder / SUMMARY) if job.cell.recipe else {"rows": [], "loss": []}
-    result = {"rows": summary["rows"] + rows, "loss": summary["loss"]}
+    result = {"rows": summary["rows"] + rows, "loss": summary["loss"], "files": files}
     write_json(folder / "result.json", result | {"sealed": prediction is not None})

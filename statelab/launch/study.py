@@ -22,6 +22,7 @@ from statelab.launch.recipe import Recipe
 from statelab.launch.settings import Settings, flatten, unflatten
 from statelab.launch.training import precision
 from statelab.launch.training.keys import derive_key
+from statelab.launch.training.step import State, as_arrays, state_shapes
 from statelab.launch.workdir import checkpoints, seals
 from statelab.launch.workdir.store import SUMMARY
 from statelab.tasks.base import Task
@@ -98,6 +99,18 @@ class Trained:
     def sealed(self) -> Any:
         """The prediction that was sealed for these very parameters, or else a SealError."""
         return seals.unseal(self.folder / "seal.json", subject=self.fingerprint)
+
+
+def restored(cell: Cell, folder: epath.Path) -> State:
+    """A seed's state at the end of training."""
+    assert cell.model and cell.recipe
+    like = state_shapes(cell.model, *as_arrays((cell.task, cell.recipe)))
+    return checkpoints.restore_step(folder, cell.recipe.steps, like)
+
+
+def open_seed(cell: Cell, config: ConfigDict, seed: int, folder: epath.Path) -> Trained:
+    variables = restored(cell, folder).variables if cell.recipe else None
+    return Trained(cell, config, seed, variables, folder)
 
 
 class Study(abc.ABC):

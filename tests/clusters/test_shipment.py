@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from statelab.launch.clusters import cloud, shipment
+from statelab.launch.clusters import cloud
 from statelab.launch.clusters.shipment import Shipment
 from statelab.launch.errors import InputError
 from statelab.launch.planning.plan import make_plan
 from statelab.launch.planning.request import Request
+from statelab.launch.workdir import versions
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,7 +35,7 @@ def test_every_tracked_file_of_the_packages_ships():
 def test_edits_ship_and_strays_do_not(tmp_path, monkeypatch):
     strays = ["ncr/key.json", "ncr/.env", "ncr/.hidden/a.py", "ncr/a.pyc", "other/a.py", "a.py"]
     write(tmp_path, dict.fromkeys([*strays, "ncr/new.py"], "old"))
-    monkeypatch.setattr(shipment, "_ROOT", tmp_path)
+    monkeypatch.setattr(versions, "ROOT", tmp_path)
     before = Shipment.gather(Request("ncr"))
     write(tmp_path, {"ncr/new.py": "edited"})
     after = Shipment.gather(Request("ncr"))
@@ -50,8 +51,9 @@ def test_a_study_brings_only_the_neighbours_it_imports_or_names(tmp_path, monkey
     wanted = {"mine.py": study, "lab_tools/__init__.py": "", "lab_tools/sizes.py": "", "t.csv": ""}
     write(tmp_path, wanted | {"tokens.py": "", "lab_tools/unused.py": ""})
     request = Request(str(tmp_path / "mine.py"), preset="smoke")
-    make_plan(request)
-    shipped = Shipment.gather(request, [str(tmp_path / "t.csv")]).inlined()
+    shipped = Shipment.gather(
+        request, make_plan(request).project, [str(tmp_path / "t.csv")]
+    ).inlined()
     assert {n for n in shipped.files if n.startswith("user/")} == {f"user/{n}" for n in wanted}
     assert shipped.arguments()[0] == "mine.py"
 

@@ -5,6 +5,7 @@ It does without the reports' plotting helpers, whose import of pandas would add 
 
 import io
 import math
+from typing import Any
 
 import matplotlib
 import matplotlib.figure
@@ -70,7 +71,7 @@ def _panel(axes: Axes, curve: Curve, ranking: Ranking | None, forecast: Forecast
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # a poor fit must not stretch the view
     if ranking is None:
         return
-    spacing = np.geomspace if axes.get_xscale() == "log" else np.linspace
+    spacing: Any = np.geomspace if axes.get_xscale() == "log" else np.linspace
     depths = spacing(curve.depths[0], curve.depths[-1], 300)
     for fit in reversed(ranking.fits):
         style = {"lw": 1.6} if fit.name in ranking.tied else {"lw": 0.8, "ls": "--"}

@@ -1,6 +1,8 @@
 """Writes results.csv, verdict.json and a self-contained report.html."""
 
 import base64
+import collections
+import csv
 import dataclasses
 import io
 import json
@@ -16,7 +18,7 @@ from statelab.data.files import to_json, write_file, write_json
 from statelab.launch.analysis.claims import Claim, judge, select, split
 from statelab.launch.analysis.plots import STYLE, loss_figures
 from statelab.launch.analysis.results import Figure, Results, pick_best
-from statelab.launch.terminal import print_table, stdout
+from statelab.launch.terminal import note, print_table, stdout
 from statelab.launch.workdir.store import describe, folder_name
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Report:
     selection: list[str] = dataclasses.field(repr=False)  # how swept hyperparameters were picked
     diverged: list[str] = dataclasses.field(repr=False)
     departures: list[str] = dataclasses.field(repr=False)  # from the published protocol
+    origins: list[str] = dataclasses.field(repr=False)  # how the seeds were not made alike
     pending: int  # seeds that have not finished
 
     def print(self) -> None:
@@ -44,6 +47,7 @@ class Report:
             )
         lines = [f"Picked {choice}" for choice in self.selection]
         lines += [f"Diverged, and kept in the medians: {name}" for name in self.diverged]
+        lines += [f"The seeds differ in their making. {line}" for line in self.origins]
         if self.pending:
             lines.append(f"Unfinished seeds: {self.pending}")
         if self.departures:
@@ -69,11 +73,19 @@ def build_report(
     draw: Draw,
     compared: Sequence[str],
     access: "Table",
-    departures: list[str],
+    notes: dict[str, list[str]],
     folder: epath.Path,
 ) -> Report:
     rows = results.finished
-    write_file(folder / "results.csv", _csv(rows).encode())
+    table, file = _csv(rows), folder / "results.csv"
+    if file.exists() and _rows_by_seed(file.read_bytes().decode(errors="replace")) - _rows_by_seed(
+        table
+    ):
+        folder /= "partial"
+        note(
+            f"{file} has results that the seeds' files lack, and is kept. The rest go to {folder}."
+        )
+    write_file(folder / "results.csv", table.encode())
     best, selection = pick_best(results)
     apart = [*best.conditions, *best.varied]
     verdicts = [verdict for claim in claims for verdict in judge(claim, best.rows, apart)]
@@ -86,7 +98,7 @@ def build_report(
         "verdicts": json.loads(to_json(verdicts)),
         "selection": selection,
         "diverged": diverged,
-        "departures": departures,
+        **notes,
         "pending": len(results.rows) - len(rows),
     }
     write_json(folder / "verdict.json", findings)
@@ -124,6 +136,12 @@ def _images(results: Results, draw: Draw, compared: Sequence[str]) -> Iterator[_
             drawing.savefig(png, format="png", dpi=120)
             title = describe(name, where).replace(",", ", ")
             yield _Image(folder_name(name, where), title, caption, png.getvalue())
+
+
+def _rows_by_seed(table: str) -> collections.Counter:
+    """The last line of a table that was cut short does not count."""
+    header, *rows = list(csv.reader(io.StringIO(table[: table.rfind("\n") + 1]))) or [[]]
+    return collections.Counter(tuple(row[:2]) for row in rows if len(row) == len(header))
 
 
 def _csv(rows: pd.DataFrame) -> str:

@@ -9,7 +9,7 @@ import matplotlib.figure
 import numpy as np
 import pandas as pd
 
-from statelab.data.files import in_parallel, read_json
+from statelab.data.files import in_parallel
 from statelab.launch.analysis.claims import median, select, split
 from statelab.launch.errors import InputError
 from statelab.launch.workdir import seals
@@ -19,6 +19,7 @@ from statelab.launch.workdir.store import (
     Workdir,
     describe,
     each_seed,
+    result_in,
     without_conditions,
 )
 
@@ -98,10 +99,8 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
 
 
 def _read_seed(workdir: Workdir, slot: tuple[Entry, int]) -> dict[str, Any] | None:
-    if not workdir.finished(*slot):
+    if (result := result_in(folder := workdir.folder(*slot))) is None:
         return None
-    folder = workdir.folder(*slot)
-    result = read_json(folder / "result.json")
     return result | {"prediction": result["sealed"] and seals.unseal(folder / "seal.json")}
 
 

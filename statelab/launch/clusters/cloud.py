@@ -12,9 +12,10 @@ from functools import partial
 from pathlib import Path
 
 from statelab.launch.clusters import data, requirements
-from statelab.launch.clusters.shipment import ARCHIVE, PYTHON_VERSION, Shipment, own_files
+from statelab.launch.clusters.shipment import ARCHIVE, Shipment, own_files
 from statelab.launch.errors import InputError
 from statelab.launch.planning.plan import Plan
+from statelab.launch.workdir.versions import PYTHON
 
 SCRIPTS = "statelab/launch/clusters"
 INLINE_BYTES = 64 * 2**20  # the most data that travels with the code
@@ -34,13 +35,15 @@ def pack(
 ) -> Shipment:
     """Add what a bare host lacks: packages and data. The archive may take `room` bytes."""
     workdir = bucket_workdir(shipment)
+    if (source := shipment.request.source) and not source.startswith("gs://"):
+        raise InputError(f"--from {source} would be missing on the cluster; copy it to a bucket")
     extras = {extra for job in plan.jobs for extra in plan.study.extras(job.config)}
     lines = [*requirements.pinned([accelerator, "gcs", *extras]), *pip]
     own = map(Path, own_files(shipment.request).values())
     request, places = data.relocate(shipment.request, plan, [*shipment.included, *own])
     setup = {
         "requirements.txt": "".join(f"{line}\n" for line in lines),
-        "python-version.txt": f"{PYTHON_VERSION}\n",
+        "python-version.txt": f"{PYTHON}\n",
     }
     shipment = dataclasses.replace(shipment, request=request).with_data(places).with_files(setup)
     if shipment.data_bytes <= INLINE_BYTES and len((whole := shipment.inlined()).archive()) <= room:

@@ -6,13 +6,13 @@ A host runs this module to download what was too large to travel with the code.
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fsspec
 
-from statelab.data.files import in_parallel
+from statelab.data.files import file_digest, in_parallel
 from statelab.launch.errors import InputError
 from statelab.launch.planning.request import Request
 from statelab.launch.settings import flatten
@@ -57,20 +57,11 @@ def relocate(
     return request, places
 
 
-def files_under(place: str, path: Path) -> Iterator[tuple[str, Path]]:
-    """A folder's hidden files stay behind: they may be keys, or a whole git history."""
-    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-        parts = file.relative_to(path).parts
-        if file.is_file() and not any(p.startswith(".") or p == "__pycache__" for p in parts):
-            yield "/".join([place, *parts]), file
-
-
 def addresses(files: Mapping[str, Path], workdir: str) -> dict[str, str]:
     """Objects are named by their content, so a second launch copies only what has changed."""
 
     def address(file: Path) -> str:
-        with file.open("rb") as content:
-            return f"{workdir}/launch/data/{hashlib.file_digest(content, 'sha256').hexdigest()}"
+        return f"{workdir}/launch/data/{file_digest(file)}"
 
     return dict(zip(files, in_parallel(address, files.values()), strict=True))
 

@@ -9,9 +9,10 @@ import yaml
 
 from statelab.launch.clusters import accelerators
 from statelab.launch.clusters.cloud import SCRIPTS, beside_archive, bucket_workdir, flags, pack
-from statelab.launch.clusters.shipment import ARCHIVE, PYTHON_VERSION, Shipment
+from statelab.launch.clusters.shipment import ARCHIVE, Shipment
 from statelab.launch.errors import InputError
 from statelab.launch.planning.plan import Plan
+from statelab.launch.workdir.versions import PYTHON
 
 _CONFIGMAP_BYTES = 2**20
 _START = f'tar -xzmf /shipment/{ARCHIVE} || exit 1; exec bash {SCRIPTS}/start.sh "$@"'
@@ -39,7 +40,7 @@ class Gke:
     context: str | None = None
     namespace: str | None = None
     service_account: str | None = None
-    image: str = f"python:{PYTHON_VERSION}-slim"
+    image: str = f"python:{PYTHON}-slim"
     pip: tuple[str, ...] = ()
     restarts: int = 10
 

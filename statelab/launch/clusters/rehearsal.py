@@ -2,36 +2,33 @@
 
 import ast
 import contextlib
-import functools
 import importlib.util
 import itertools
 import os
-import site
 import sys
 import tempfile
 import threading
-import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from types import FrameType
-from typing import Any
 from unittest import mock
 
-import platformdirs
-
 from statelab.data.files import is_remote
+from statelab.launch.claiming import compare
 from statelab.launch.clusters import requirements
 from statelab.launch.clusters.accelerators import Hardware
 from statelab.launch.clusters.preview import preview
-from statelab.launch.clusters.shipment import PACKAGES, Shipment, imported_neighbours, own_files
+from statelab.launch.clusters.shipment import Shipment, own_files
 from statelab.launch.errors import InputError
-from statelab.launch.planning.plan import Plan, make_plan
-from statelab.launch.workdir.store import Manifest, Workdir, require_plain_path
+from statelab.launch.planning.inheritance import first_plan, new_keys, standing_values
+from statelab.launch.planning.plan import Plan
+from statelab.launch.provenance.fingerprint import Fingerprinter
+from statelab.launch.usercode import trust
+from statelab.launch.usercode.opened import calling_files, watching
+from statelab.launch.usercode.owners import PACKAGES
+from statelab.launch.workdir.store import Workdir, require_plain_path
 
 BUCKET_SECONDS = 15.0
-
-_watched: list[tuple[Path, set[Path]]] = []  # a folder of user's code, and large files linked to
 
 
 def rehearse(shipment: Shipment, hardware: Hardware) -> list[str]:
@@ -40,16 +37,17 @@ def rehearse(shipment: Shipment, hardware: Hardware) -> list[str]:
         root = Path(folder).resolve()
         shipment.unpack(root, only="user/")
         request = shipment.remote_request(root)
-        with _without_users_folders(shipment, root / "user"):
+        with _without_users_folders(shipment):
             _require_imports(shipment, root / "user")
             with _as_on_host(shipment, root / "user"):
                 try:
-                    plan = make_plan(request)
-                    lines = preview(plan, request, hardware)
+                    plan = first_plan(request)
+                    with plan.project.active():
+                        lines = preview(plan, request, hardware)
+                        unsure = _known_only_there(plan, root, shipment.in_cloud)
+                        return lines + _check_workdir(plan, unsure)
                 except (FileNotFoundError, ModuleNotFoundError) as error:
                     raise _missing(getattr(error, "filename", None) or error) from error
-    unsure = _known_only_there(plan, root, shipment.in_cloud)
-    return lines + _check_workdir(plan.workdir, plan.manifest(request), unsure)
 
 
 def _known_only_there(plan: Plan, root: Path, in_cloud: bool) -> set[str]:
@@ -72,20 +70,12 @@ def _missing(what: object) -> InputError:
 
 
 @contextlib.contextmanager
-def _without_users_folders(shipment: Shipment, unpacked: Path) -> Iterator[None]:
-    def forget(folders: set[Path]) -> None:
-        for module, _, _ in imported_neighbours(folders):
-            del sys.modules[module]
-
+def _without_users_folders(shipment: Shipment) -> Iterator[None]:
     folders = {Path(file).resolve().parent for file in own_files(shipment.request).values()}
-    forget(folders)
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep) * (not shipment.in_cloud)
     kept = [entry for entry in sys.path if entry in inherited or Path(entry) not in folders]
-    try:
-        with mock.patch.object(sys, "path", kept):
-            yield
-    finally:
-        forget({unpacked})
+    with mock.patch.object(sys, "path", kept):
+        yield
 
 
 def _require_imports(shipment: Shipment, user: Path) -> None:
@@ -93,7 +83,8 @@ def _require_imports(shipment: Shipment, user: Path) -> None:
     own = list(map(Path, own_files(shipment.request).values()))
     reached, outside = [file.name for file in own], set()
     for file in reached:  # which grows
-        for name in _imports((user / file).read_bytes()):
+        trust.remember(code := (user / file).read_bytes())  # so that the report opens here
+        for name in _imports(code):
             top, *inner = name.split(".")
             if top in (*sys.stdlib_module_names, *PACKAGES):
                 continue
@@ -134,52 +125,28 @@ def _imports(source: bytes) -> Iterator[str]:
 @contextlib.contextmanager
 def _as_on_host(shipment: Shipment, user: Path) -> Iterator[None]:
     """A cloud host works in the shipped folder, and has none of this machine's other files."""
+    linked = {path.resolve() for path in shipment.data.values()}
+
+    def refuse_local_files(path: Path, _: bool) -> None:
+        asked = any(Path(file).is_relative_to(user) for file in calling_files())
+        if asked and path not in linked and not path.is_relative_to(user) and path.is_file():
+            raise _missing(path)
+
     with contextlib.ExitStack() as stack:
         if shipment.in_cloud:
             stack.enter_context(contextlib.chdir(user))
-        if shipment.in_cloud and own_files(shipment.request):
-            _watch_files()
-            _watched.append((user, {path.resolve() for path in shipment.data.values()}))
-            stack.callback(_watched.pop)
+            stack.enter_context(watching(refuse_local_files))
         yield
 
 
-@functools.cache  # a hook cannot be removed
-def _watch_files() -> None:
-    tools = sys.prefix, sys.base_prefix, site.getuserbase(), platformdirs.user_cache_dir()
-    everywhere = [*tools, *(f"/{top}" for top in ("dev", "etc", "proc", "sys", "usr"))]
-
-    def refuse_local_files(event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or not _watched or isinstance(arguments[0], int):
-            return
-        (user, linked), path = _watched[-1], Path(os.fsdecode(arguments[0])).absolute()
-        ours = path in linked or any(map(path.is_relative_to, [str(user), *everywhere]))
-        settings = path.is_relative_to(Path.home()) and "/." in str(path)  # a library's own
-        if not ours and not settings and path.is_file() and _asked_for_by(user, sys._getframe()):
-            raise _missing(path)
-
-    sys.addaudithook(refuse_local_files)
-
-
-def _asked_for_by(user: Path, frame: FrameType) -> bool:
-    """Whether the user's code led here, other than by an import or a traceback's source lines."""
-    for caller, _ in traceback.walk_stack(frame):
-        file = caller.f_code.co_filename
-        if file.startswith("<frozen importlib") or Path(file).name == "linecache.py":
-            return False
-        if Path(file).is_relative_to(user):
-            return True
-    return False
-
-
-def _check_workdir(path: str, wanted: Manifest, unsure: set[str]) -> list[str]:
+def _check_workdir(plan: Plan, unsure: set[str]) -> list[str]:
     """A launch needs no access to the bucket, so one that cannot be read is only noted."""
-    require_plain_path(path)
+    require_plain_path(path := plan.workdir)
     outcome: Future = Future()
 
     def check() -> None:
         try:
-            outcome.set_result(Workdir(path).merged(wanted, unsure))
+            outcome.set_result(Workdir(path).begun())
         except Exception as error:
             outcome.set_exception(error)
 
@@ -188,9 +155,15 @@ def _check_workdir(path: str, wanted: Manifest, unsure: set[str]) -> list[str]:
         return [f"{unchecked}: that needs the gcs extra."]
     threading.Thread(target=check, daemon=True).start()  # offline, the client retries for minutes
     try:
-        outcome.result(BUCKET_SECONDS if is_remote(path) else None)
+        saved = outcome.result(BUCKET_SECONDS if is_remote(path) else None)
     except Exception as error:
         if isinstance(error, InputError) or not is_remote(path):
             raise
         return [f"{unchecked}: {str(error) or 'it did not answer'}"]
+    if saved and not standing_values(plan, saved):  # or else the cluster's plan will differ
+        Workdir(path).merged(plan.manifest(), unsure | new_keys(plan, saved))
+        reader = Fingerprinter(plan.study, plan.project)
+        found = [None] * len(plan.jobs) if unsure else reader.take(plan.jobs)
+        for comparison in compare(plan, Workdir(path), saved, plan.jobs, found, unsure):
+            comparison.require_same(trying=False)
     return []

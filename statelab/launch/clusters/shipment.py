@@ -3,28 +3,23 @@
 import dataclasses
 import gzip
 import hashlib
-import importlib.metadata
 import io
-import itertools
 import json
 import re
-import sys
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 
-from statelab.launch.clusters.data import DOWNLOADS, files_under
+from statelab.data.files import files_under
+from statelab.launch.clusters.data import DOWNLOADS
 from statelab.launch.errors import InputError
 from statelab.launch.planning.request import Request
 from statelab.launch.training.grouping import readable
+from statelab.launch.usercode.owners import PACKAGES
+from statelab.launch.usercode.project import Project
+from statelab.launch.workdir.versions import commit_of, package_files, statelab_version
 
 ARCHIVE = "code.tar.gz"
-PACKAGES = ("ncr", "ssm_hybrid", "statelab")
-PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
-
-_ROOT = Path(__file__).parents[3]  # a checkout or site-packages
-# Only what the packages are made of, so that a key or a result left among them stays behind.
-_SUFFIXES = {".py", ".typed", ".sh", ".jinja"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +33,22 @@ class Shipment:
     notes: Sequence[str] = ()  # for a dry run
 
     @classmethod
-    def gather(cls, request: Request, include: Iterable[str] = ()) -> "Shipment":
-        """Call this after `make_plan`, which imports the user's files."""
-        version = importlib.metadata.version("statelab")
-        metadata = f"Metadata-Version: 2.1\nName: statelab\nVersion: {version}\n"
-        files = dict(_package_files())
-        files[f"statelab-{version}.dist-info/METADATA"] = metadata.encode()
+    def gather(
+        cls, request: Request, project: Project | None = None, include: Iterable[str] = ()
+    ) -> "Shipment":
+        """`project` is the plan's, which has imported the user's files."""
         own = [Path(file) for file in own_files(request).values()]
-        neighbours = imported_neighbours({path.resolve().parent for path in own})
-        for name, path in [*((p.name, p) for p in own), *(found[1:] for found in neighbours)]:
-            if files.setdefault(f"user/{name}", code := path.read_bytes()) != code:
+        about, version = "statelab-0.dist-info", statelab_version()
+        files = dict(package_files())
+        files[f"{about}/METADATA"] = (
+            f"Metadata-Version: 2.1\nName: statelab\nVersion: {version}\n".encode()
+        )
+        files[f"{about}/COMMIT"] = (commit_of(own[0].parent if own else Path()) or "").encode()
+        neighbours = (
+            [(place, source.code) for place, source in project.neighbours()] if project else []
+        )
+        for name, code in [*((path.name, path.read_bytes()) for path in own), *neighbours]:
+            if files.setdefault(f"user/{name}", code) != code:
                 raise _clash(name)
         shipment = cls(request, files, {}, list(map(Path, include)))
         for path in shipment.included:
@@ -155,21 +156,3 @@ def _clash(name: str) -> InputError:
 def own_files(request: Request) -> dict[str, str]:
     study = request.study if request.study.endswith(".py") else None
     return {k: path for k, path in {"study": study, "config": request.config}.items() if path}
-
-
-def imported_neighbours(folders: set[Path]) -> Iterator[tuple[str, str, Path]]:
-    """The modules that have been imported from these folders, with their places and files."""
-    for module, loaded in list(sys.modules.items()):
-        stem = module.replace(".", "/")
-        for folder, name in itertools.product(folders, [f"{stem}.py", f"{stem}/__init__.py"]):
-            beside = getattr(loaded, "__dict__", {}).get("__file__") == str(folder / name)
-            if beside and module.partition(".")[0] not in PACKAGES:
-                yield module, name, folder / name
-
-
-def _package_files() -> Iterator[tuple[str, bytes]]:
-    for package in PACKAGES:
-        for path in (_ROOT / package).rglob("*"):
-            name = path.relative_to(_ROOT).as_posix()
-            if path.suffix in _SUFFIXES and "/." not in name and path.is_file():
-                yield name, path.read_bytes()

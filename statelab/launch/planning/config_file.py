@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from statelab.launch.errors import InputError
 from statelab.launch.settings import Settings, flatten, typed, unflatten
-from statelab.launch.studies import import_file
+from statelab.launch.usercode.project import Project
 
 
 class _Watched(ConfigDict):
@@ -29,13 +29,16 @@ class _Watched(ConfigDict):
             self._assigned.update(flatten({key: value}, self._prefix))
 
 
-def read_config_file(file: str, preset: Settings) -> tuple[Settings, dict[str, list[Any]]]:
-    module, assigned = import_file(file), set[str]()
+def read_config_file(
+    file: str, preset: Settings, project: Project
+) -> tuple[Settings, dict[str, list[Any]]]:
+    module, assigned = project.run(file), set[str]()
     if not hasattr(module, "configure") and not hasattr(module, "SWEEP"):
         raise InputError(f"{file} must define configure(config), SWEEP, or both")
     config = _Watched.of(unflatten(preset), assigned)
     if hasattr(module, "configure"):
-        module.configure(config)
+        with project.active():
+            module.configure(config)
     settings = {k: typed(k, v, preset) for k, v in flatten(config).items() if k in assigned}
     axes = getattr(module, "SWEEP", {})
     if not isinstance(axes, dict) or any(np.isscalar(values) for values in axes.values()):

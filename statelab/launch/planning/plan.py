@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,12 @@ from statelab.launch.settings import Settings, flatten, unflatten
 from statelab.launch.studies import find_study
 from statelab.launch.study import Cell, Study, config_for, preset_settings
 from statelab.launch.training import precision
+from statelab.launch.usercode.project import Project
 from statelab.launch.workdir.store import Entry, Manifest, folder_name
 
 MAX_POINTS = 10_000
 
+Axes = dict[str, list[Any]]
 Rules = Mapping[str, Callable[[ConfigDict], Any]]
 
 
@@ -30,49 +32,88 @@ class Job:
     cell: Cell
     config: ConfigDict
     precision: str
+    parent: Entry | None = None  # its cell in the workdir that the run starts from
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    request: Request
     study: Study
+    project: Project
     settings: Settings  # what every job shares: the swept keys are in each entry's point
     jobs: Sequence[Job]
     workdir: str
+    given: Collection[str]  # the keys that the user has set
+    from_object: bool
 
-    def manifest(self, request: Request) -> Manifest:
-        file = str(Path(request.study).resolve()) if request.study.endswith(".py") else None
+    def manifest(self) -> Manifest:
+        name = self.request.study
+        file = str(Path(name).resolve()) if name.endswith(".py") else None
         entries = [job.entry for job in self.jobs]
-        return Manifest(self.study.name, file, request.preset, self.settings, entries)
+        return Manifest(self.study.name, file, self.request.preset, self.settings, entries)
 
 
-def make_plan(request: Request, study: Study | None = None) -> Plan:
+def make_plan(
+    request: Request,
+    study: Study | None = None,
+    standing: Settings | None = None,
+    parents: Sequence[Entry] = (),
+) -> Plan:
+    """`standing` values replace the preset's. `parents` give the default cells and seeds."""
     require_known("preset", request.preset, PRESETS)
     if request.group is not None and request.group < 1:
         raise InputError(f"--group must be at least 1, not {request.group}")
     seeds = None if request.seeds is None else settings_of.parse_seeds(request.seeds)
-    study = study or find_study(request.study)
-    preset = preset_settings(study, request.preset)
-    study.config("paper")  # the report needs it, so a study without one should fail now
-    settings, axes, given = _resolve(request, preset)
-    derived = _rules_in_force(study.derived(request.preset), preset)
-    rules = {key: rule for key, rule in derived.items() if key not in given}
-    usual = _derive(rules, preset | settings)
-    jobs = []
-    for values in itertools.product(*axes.values()):
-        point = dict(zip(axes, values, strict=True))
-        point |= {k: v for k, v in _derive(rules, settings | point).items() if v != usual[k]}
-        jobs += _jobs(study, request.preset, settings | usual, point, seeds)
+    project, from_object = Project(), study is not None
+    study = study or find_study(request.study, project)
+    with project.active():
+        preset = preset_settings(study, request.preset)
+        preset |= {key: value for key, value in (standing or {}).items() if key in preset}
+        study.config("paper")  # the report needs it, so a study without one should fail now
+        swept = [
+            key for key in (parents[0].point if parents else ()) if key not in (standing or {})
+        ]
+        inherited = {key: [entry.point[key] for entry in parents] for key in swept if key in preset}
+        settings, axes, given = _resolve(request, preset, inherited, project)
+        derived = _rules_in_force(study.derived(request.preset), preset)
+        rules = {key: rule for key, rule in derived.items() if key not in given}
+        usual = _derive(rules, preset | settings)
+        jobs = []
+        for values in itertools.product(*axes.values()):
+            point = dict(zip(axes, values, strict=True))
+            point |= {k: v for k, v in _derive(rules, settings | point).items() if v != usual[k]}
+            jobs += jobs_at(study, request.preset, settings | usual, point, seeds)
+    jobs = _chosen([_with_parent(job, parents, inherited, seeds) for job in jobs], request)
+    changed = {k: v for k, v in settings.items() if k in given and (v != preset[k] or k in derived)}
+    changed |= dict.fromkeys(axes, "sweep") | ({"seeds": request.seeds} if seeds else {})
+    changed |= {"from": Path(request.source).name} if request.source else {}
+    workdir = request.workdir or f"runs/{folder_name(f'{study.name}-{request.preset}', changed)}"
+    return Plan(request, study, project, settings | usual, jobs, workdir, given, from_object)
+
+
+def _with_parent(
+    job: Job, parents: Sequence[Entry], swept: Collection[str], seeds: Sequence[int] | None
+) -> Job:
+    entry, settings = job.entry, flatten(job.config) | {precision.SETTING: job.precision}
+    for parent in parents:
+        same_point = all(settings[key] == parent.point[key] for key in swept)
+        if same_point and (parent.arm, parent.conditions) == (entry.arm, entry.conditions):
+            entry = dataclasses.replace(entry, seeds=list(seeds or parent.seeds))
+            return dataclasses.replace(job, entry=entry, parent=parent)
+    return job
+
+
+def _chosen(jobs: list[Job], request: Request) -> list[Job]:
     if request.arms is not None:
         arms = [arm.strip() for arm in request.arms.split(",")]
         for arm in arms:
             require_known("arm", arm, dict.fromkeys(job.cell.arm for job in jobs))
         jobs = [job for job in jobs if job.cell.arm in arms]
     else:
-        jobs = [job for job in jobs if not job.cell.optional]
-    changed = {k: v for k, v in settings.items() if k in given and (v != preset[k] or k in derived)}
-    changed |= dict.fromkeys(axes, "sweep") | ({"seeds": request.seeds} if seeds else {})
-    name = folder_name(f"{study.name}-{request.preset}", changed)
-    return Plan(study, settings | usual, jobs, request.workdir or f"runs/{name}")
+        jobs = [job for job in jobs if (job.parent if request.source else not job.cell.optional)]
+    if request.source and not any(job.parent for job in jobs):
+        raise InputError(f"{request.source} has none of the cells that this run asks for")
+    return jobs
 
 
 def _rules_in_force(rules: Rules, preset: Settings) -> Rules:
@@ -90,9 +131,13 @@ def _derive(rules: Rules, settings: Settings) -> Settings:
     return found
 
 
-def _resolve(request: Request, preset: Settings) -> tuple[Settings, dict[str, list[Any]], set[str]]:
+def _resolve(
+    request: Request, preset: Settings, inherited: Axes, project: Project
+) -> tuple[Settings, Axes, set[str]]:
     """The config file, then the command line: the fixed settings, the axes, and the keys given."""
-    assigned, axes = read_config_file(request.config, preset) if request.config else ({}, {})
+    file = request.config
+    assigned, axes = read_config_file(file, preset, project) if file else ({}, {})
+    axes = {key: values for key, values in inherited.items() if key not in assigned} | axes
     overrides = dict(settings_of.parse_override(text, preset) for text in request.overrides)
     axes = {key: values for key, values in axes.items() if key not in overrides}
     given = [settings_of.parse_axis(text, preset) for text in request.sweep]
@@ -111,13 +156,11 @@ def _resolve(request: Request, preset: Settings) -> tuple[Settings, dict[str, li
     return fixed, axes, {*assigned, *overrides, *axes}
 
 
-def _jobs(
+def jobs_at(
     study: Study, preset: str, settings: Settings, point: Settings, seeds: Sequence[int] | None
 ) -> list[Job]:
     config = config_for(study, preset, settings | point)
-    products = (settings | point)[precision.SETTING]
-    if preset_settings(study, preset)[precision.SETTING] not in precision.PRECISIONS:
-        products = precision.EXACT  # the study has its own use for the key
+    products = precision.chosen(settings | point, preset_settings(study, preset))
     require_known(precision.SETTING, products, precision.PRECISIONS)
     try:
         cells = study.with_data(study.cells(config), config)
@@ -136,7 +179,7 @@ def _jobs(
         if not all(0 <= step <= steps for step in cell.snapshots):
             raise InputError(f"the snapshots of {cell.arm!r} must lie between steps 0 and {steps}")
         entry = Entry(
-            cell.arm, flatten(cell.conditions), point, list(chosen), steps, _definition(cell)
+            cell.arm, flatten(cell.conditions), point, list(chosen), steps, definition(cell)
         )
         if any(job.entry.name == entry.name for job in jobs):
             raise InputError(f"study {study.name!r} has two cells named {entry.name!r}")
@@ -144,8 +187,8 @@ def _jobs(
     return jobs
 
 
-def _definition(cell: Cell) -> Settings:
-    """The plain values that define a cell, so that a workdir notices edits to a study's code."""
+def definition(cell: Cell) -> Settings:
+    """The plain values that define a cell, which any later version can compare."""
 
     def walk(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         if dataclasses.is_dataclass(value):

@@ -1,14 +1,11 @@
 """The built-in studies, and users' own."""
 
 import importlib
-import importlib.util
 import re
-import sys
-from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from statelab.launch.errors import InputError, require_known
+from statelab.launch.usercode.project import Project
 
 if TYPE_CHECKING:
     from statelab.launch.study import Study
@@ -38,26 +35,13 @@ def studies() -> dict[str, str]:
     return dict(_SUMMARIES)
 
 
-def find_study(name: str) -> "Study":
+def find_study(name: str, project: Project | None = None) -> "Study":
     """A built-in study by name, or the STUDY of a Python file."""
     if not name.endswith(".py"):
         require_known("study", name, _SUMMARIES)
         dotted = re.sub("^(ncr|gating)-", r"\1.", name).replace("-", "_")
         return importlib.import_module(f"{__name__}.{dotted}").STUDY
-    module = import_file(name)
+    module = (project or Project()).run(name)
     if isinstance(getattr(module, "STUDY", type), type):
         raise InputError(f"{name} must define STUDY, an instance of a statelab.Study")
     return module.STUDY
-
-
-def import_file(file: str) -> ModuleType:
-    """Run a user's file as a module that can import its neighbours."""
-    path = Path(file).resolve()
-    spec = importlib.util.spec_from_file_location(f"statelab_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"{file} is not a Python file")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

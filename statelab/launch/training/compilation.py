@@ -21,7 +21,14 @@ from statelab.launch.training.grouping import Share, largest_share
 from statelab.launch.training.lanes import Lanes
 from statelab.launch.training.precision import EXACT
 from statelab.launch.training.progress import Monitor
-from statelab.launch.training.step import Program, State, abstract, as_arrays, state_shapes
+from statelab.launch.training.step import (
+    Program,
+    State,
+    abstract,
+    as_arrays,
+    forget_shapes,
+    state_shapes,
+)
 from statelab.launch.training.tuning import tuning
 from statelab.tasks.base import Task, in_split
 
@@ -118,6 +125,12 @@ class CompiledCell:
         began = time.perf_counter()
         with self.monitor.timing("training"):
             return jax.block_until_ready(compiled(*arguments)), time.perf_counter() - began
+
+
+def forget() -> None:
+    """The next cell is traced again. An equal program is still found in the cache on disk."""
+    _compile.cache_clear()
+    forget_shapes()
 
 
 @functools.lru_cache(maxsize=64)

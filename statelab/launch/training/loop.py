@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from statelab.data.files import in_parallel, write_json
+from statelab.data.files import in_parallel, read_intact, write_json
 from statelab.launch.errors import Preempted
 from statelab.launch.terminal import note
 from statelab.launch.training import processes
@@ -101,7 +101,7 @@ def _summarise(cell: CompiledCell, states: State, folders: list[epath.Path]) -> 
 
     def write(lane: int) -> None:
         # The first summary stands: a group of another size would round differently.
-        if not (file := folders[lane] / SUMMARY).exists():
+        if not read_intact(file := folders[lane] / SUMMARY, "it is worked out again"):
             write_json(file, _summary(cell, *lanes[lane]))
 
     in_parallel(write, owned)

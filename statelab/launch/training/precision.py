@@ -1,7 +1,7 @@
 """The precision of float32 products. Left to JAX, a TPU rounds operands to 8 bits, a GPU to 11."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +12,11 @@ EXACT = "highest"
 PRECISIONS = (EXACT, "high", "default", "float32", "tensorfloat32", "bfloat16")  # JAX's names
 
 
+def chosen(settings: Mapping[str, Any], preset: Mapping[str, Any]) -> str:
+    """A study whose preset gives the key another kind of value has its own use for it."""
+    return settings[SETTING] if preset[SETTING] in PRECISIONS else EXACT
+
+
 def exact(model: nn.Module) -> nn.Module:
     """An equal model whose `apply` is exact, unless its caller has chosen a precision."""
     copy = model.clone()
@@ -20,6 +25,5 @@ def exact(model: nn.Module) -> nn.Module:
 
 
 def _exactly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    with jax.default_matmul_precision(chosen or EXACT):
+    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or EXACT):
         return function(*args, **kwargs)

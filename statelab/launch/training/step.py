@@ -71,7 +71,7 @@ class Program:
         """Run the steps from `first` to `stop`. A seed that is already past one sits it out."""
 
         def run(state: State, task: Task, recipe: Recipe, first: Array, stop: Array) -> State:
-            return lax.fori_loop(first, stop, functools.partial(self._step, task, recipe), state)
+            return lax.fori_loop(first, stop, functools.partial(self.step, task, recipe), state)
 
         return self._over_seeds(run, states, task, recipe, first, stop)
 
@@ -140,7 +140,7 @@ class Program:
         most = room // max(1, kept_bytes(self.model, task, variables, 1) - weights)
         return self.examples if self.examples <= 2 * most else divisor_up_to(most, batch)
 
-    def _step(self, task: Task, recipe: Recipe, step: Array, state: State) -> State:
+    def step(self, task: Task, recipe: Recipe, step: Array, state: State) -> State:
         shards = self.mesh.shape["data"]
         keys = jax.random.split(derive_key(state.seed, "train", step), recipe.batch)
         keys = keys.reshape(shards, -1)[lax.axis_index("data")]
@@ -219,7 +219,11 @@ def initial_state(model: nn.Module, seed: Array, task: Task, recipe: Recipe) -> 
     return State(seed, zero, variables, optimizer, zero, sums, sums.astype(jnp.int32))
 
 
-_traced_once = jax.jit(initial_state, static_argnums=0)
+_traced_once: Any = jax.jit(initial_state, static_argnums=0)
+
+
+def forget_shapes() -> None:
+    _traced_once.clear_cache()
 
 
 def state_shapes(model: nn.Module, task: Task, recipe: Recipe) -> State:

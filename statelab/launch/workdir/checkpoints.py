@@ -4,7 +4,6 @@ Orbax works on a local disk. A bucket gets each file once, and last the list of 
 """
 
 import contextlib
-import hashlib
 import json
 import logging
 import os
@@ -19,7 +18,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from statelab.data.files import is_remote, write_file, write_json
+from statelab.data.files import file_digest, is_remote, write_file, write_json
 from statelab.launch.errors import InputError
 from statelab.launch.workdir import arrays
 from statelab.launch.workdir.seals import fingerprint
@@ -41,7 +40,7 @@ def save(folder: epath.Path, step: int, state: Any) -> None:
                 return  # a sound one is never replaced
         with _draft_of(path) as draft:
             arrays.write_tree(draft / "state", {"state": state, "sha256": _checksum(state)})
-            hashes = {name: _hash(draft / name) for name in _files_in(draft)}
+            hashes = {name: file_digest(draft / name) for name in _files_in(draft)}
             write_json(draft / HASHES, hashes)
             _publish(draft, path, [*hashes, HASHES])
 
@@ -148,7 +147,7 @@ def _verified(path: epath.Path) -> Iterator[epath.Path]:
             try:
                 if source != path:
                     write_file(source / name, (path / name).read_bytes())
-                if _hash(source / name) != expected:
+                if file_digest(source / name) != expected:
                     raise damaged(f"{name} has changed")
             except FileNotFoundError as error:
                 raise damaged(f"{name} is missing") from error
@@ -192,11 +191,6 @@ def _read(file: epath.Path) -> bytes | None:
 
 def _files_in(folder: epath.Path) -> list[str]:
     return [p.relative_to(folder).as_posix() for p in Path(folder).rglob("*") if p.is_file()]
-
-
-def _hash(file: epath.Path) -> str:
-    with Path(file).open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def _checksum(state: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from statelab.data.files import read_json, to_json, write_json
+from statelab.data.files import read_intact, read_json, to_json, write_json
 from statelab.launch.errors import InputError
 
 
@@ -18,7 +18,7 @@ class SealError(InputError):
 
 def seal(path: epath.Path, prediction: Any, subject: str) -> None:
     """Store a JSON prediction about `subject`. An existing seal is checked, never replaced."""
-    if path.exists():
+    if read_intact(path, "the prediction is sealed again"):
         unseal(path, subject)
         return
     content = json.loads(to_json({"subject": subject, "prediction": prediction}))

@@ -5,8 +5,8 @@ import time
 
 from etils import epath
 
-from statelab.data.files import in_parallel, read_json
-from statelab.launch.workdir.store import Entry, Workdir, each_seed
+from statelab.data.files import in_parallel, read_intact
+from statelab.launch.workdir.store import Entry, Workdir, each_seed, result_in
 
 QUIET_SECONDS = 120
 
@@ -30,12 +30,10 @@ def status(workdir: epath.PathLike) -> list[SeedStatus]:
 def _status(store: Workdir, entry: Entry, seed: int) -> SeedStatus:
     folder = store.folder(entry, seed)
     state, step, loss = "waiting", 0, None
-    if store.finished(entry, seed):
-        result = read_json(folder / "result.json")
+    if result := result_in(folder):
         state = "diverged" if {"metric": "diverged", "value": 1} in result["rows"] else "done"
         step, loss = result["loss"][-1] if result["loss"] else (0, None)
-    elif (folder / "progress.json").exists():
-        progress = read_json(folder / "progress.json")
+    elif progress := read_intact(folder / "progress.json", "training writes it again"):
         step, loss = progress["step"], progress["loss"]
         state = "training" if time.time() - progress["time"] < QUIET_SECONDS else "stalled"
         state = (

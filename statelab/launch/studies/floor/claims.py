@@ -126,7 +126,7 @@ def overlap(rows: pd.DataFrame) -> Verdict:
 
 def compressibility(rows: pd.DataFrame) -> Verdict:
     nominal = fitted_bits(variant(rows)) * scalars(variant(rows), FITTED) / bounds.BITS
-    clauses = {}
+    clauses: dict = {}
     for block in (4, 16):
         found = bounds.half_load(errors(variant(rows, block=block), FITTED))
         if np.isnan(found):

@@ -1,0 +1,1 @@
+"""Ties a seed's files to what computed them."""
