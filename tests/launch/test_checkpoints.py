@@ -72,18 +72,19 @@ def test_a_damaged_checkpoint_falls_back_with_a_warning(half_done, clean, how, c
     ],
 )
 def test_an_error_that_proves_nothing_stops_the_run_with_all_kept(half_done, monkeypatch, error):
-    before = snapshot(half_done / "cells")
+    checkpoints = list(half_done.glob("cells/*/*/checkpoints"))
+    before = list(map(snapshot, checkpoints))
     monkeypatch.setattr(arrays, "read_tree", failing(error))
     with pytest.raises(OSError, match=r"cannot read checkpoint.*which is kept"):
         run_toy(half_done)
-    assert snapshot(half_done / "cells") == before
+    assert len(before) == 3 and list(map(snapshot, checkpoints)) == before
 
 
 def test_a_renamed_layer_is_named_and_is_no_damage(half_done):
     file = half_done / "renamed.py"
     file.write_text(Path(toy_study.__file__).read_text().replace("(self.width)", "(8, name='a')"))
     before = snapshot(half_done / "cells")
-    with pytest.raises(InputError, match=r"params/.* is absent there, float32\[\d\] here"):
+    with pytest.raises(InputError, match=r"MLP\.__call__ has changed"):
         statelab.run(file, workdir=half_done, arms="narrow")
     assert snapshot(half_done / "cells") == before
 

@@ -54,6 +54,7 @@ class Project:
             spec = self._spec(name, str(path))
             module = sys.modules[name] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)  # type: ignore[union-attr]
+        sys.modules[name] = module  # for pickle; this name can hide no other module
         return module
 
     def neighbours(self) -> Iterator[tuple[str, Source]]:
