@@ -16,6 +16,10 @@ def chunked_delta_rule(q: Any, k: Any, v: Any, beta: Any, chunk_size: int) -> An
     return _ops("delta_rule").chunk_delta_rule(q=q, k=k, v=v, beta=beta, chunk_size=chunk_size)[0]
 
 
+def gated_delta_rule(q: Any, k: Any, v: Any, beta: Any, log_decay: Any) -> Any:
+    return _ops("gated_delta_rule").chunk_gated_delta_rule(q=q, k=k, v=v, g=log_decay, beta=beta)[0]
+
+
 def recurrent_delta_rule(q: Any, k: Any, v: Any, beta: Any) -> Any:
     return _ops("delta_rule").fused_recurrent_delta_rule(q=q, k=k, v=v, beta=beta)[0]
 

@@ -14,5 +14,5 @@ def describe() -> Row:
         "devices": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
         "host cores": os.cpu_count(),
     }
-    packages = ("jax", "maxtext", "fla-core", "torch", "triton")
+    packages = ("jax", "maxtext", "fla-core", "torch", "triton", "jax-linear-attention")
     return hardware | {name: installed(name) or "missing" for name in packages}

@@ -1,6 +1,7 @@
 """Times each primitive forward and backward: alone, then in turns with each peer."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from ncr.power import power_read
 from ssm_hybrid import scan
 
 COLUMNS = ("function", "shape", "dtype", "peer", "setting", "ms", "peer ms", "lead")
-FLA, MAXTEXT = "flash-linear-attention", "MaxText"
+FLA, JLA, MAXTEXT = "flash-linear-attention", "jax-linear-attention", "MaxText"
 
 
 class Rival(NamedTuple):
@@ -28,14 +29,21 @@ class Rival(NamedTuple):
     dtype: str = "float32"  # of both sides' inputs
 
 
-def _maxtext(size: int) -> Rival:
+def _maxtext(size: int, function: str = "delta_rule", dtype: str = "float32") -> Rival:
     call = functools.partial(peers.maxtext, chunk_size=size, chunk_inverse="block_doubling")
-    return Rival("delta_rule", MAXTEXT, f"chunks of {size}", call)
+    return Rival(function, MAXTEXT, f"chunks of {size}", call, dtype)
 
 
 def _fla_chunked(size: int) -> Rival:
     call = functools.partial(fla_kernels.chunked_delta_rule, chunk_size=size)
     return Rival("delta_rule", FLA, f"chunks of {size}", call, "bfloat16")  # it refuses float32
+
+
+def _jla(q: Any, k: Any, v: Any, beta: Any, log_decay: Any = None) -> jax.Array:
+    """It takes its kernels where it has them for the shape, and otherwise XLA."""
+    kind, gate = ("deltanet", {}) if log_decay is None else ("gated_deltanet", {"g": log_decay})
+    rule = importlib.import_module("jla.ops").linear_attention
+    return rule(kind, q, k, v, beta=beta, **gate)[0]
 
 
 # What the targets need comes first, and further settings last, in case time runs out.
@@ -46,6 +54,10 @@ RIVALS = (
     Rival("linear_scan", FLA, "recurrent", fla_kernels.linear_scan),
     Rival("linear_attention", FLA, "chunked", fla_kernels.linear_attention, "bfloat16"),
     Rival("delta_product", FLA, "chunked", fla_kernels.delta_product, "bfloat16"),
+    Rival("delta_rule", JLA, "auto", _jla, "bfloat16"),
+    Rival(problems.GATED, FLA, "chunked", fla_kernels.gated_delta_rule, "bfloat16"),
+    Rival(problems.GATED, JLA, "auto", _jla, "bfloat16"),
+    *(_maxtext(size, problems.GATED, "bfloat16") for size in (64, 128, 256)),
     _maxtext(16),
     _fla_chunked(16),
     _maxtext(32),
@@ -55,10 +67,11 @@ RIVALS = (
 
 def missing_peers(machine: Row) -> dict[str, str]:
     """Why each peer that cannot run here cannot."""
-    needs = {MAXTEXT: ["maxtext"], FLA: ["fla-core", "torch", "triton"]}
+    needs = {MAXTEXT: ["maxtext"], FLA: ["fla-core", "torch", "triton"], JLA: [JLA]}
     absent = {peer: [p for p in needs[peer] if machine[p] == "missing"] for peer in needs}
     reasons = {peer: f"not installed: {', '.join(p)}" for peer, p in absent.items() if p}
-    return reasons | ({} if machine["backend"] == "gpu" else {FLA: "its kernels need a GPU"})
+    no_gpu = dict.fromkeys([FLA, JLA], "its kernels need a GPU")
+    return reasons | ({} if machine["backend"] == "gpu" else no_gpu)
 
 
 def trials(machine: Row) -> Iterator[Trial]:
@@ -69,7 +82,7 @@ def trials(machine: Row) -> Iterator[Trial]:
     for rival in RIVALS:
         if rival.peer not in missing_peers(machine):
             labels = {key: value for key, value in rival._asdict().items() if key != "call"}
-            for shape in problems.SHAPES[rival.function]:
+            for shape in problems.TIMED[rival.function]:
                 yield Trial(labels | {"shape": shape}, functools.partial(beside, rival, shape))
 
 
@@ -90,9 +103,12 @@ def _ours(name: str, shape: Shape, dtype: str) -> tuple[Job, Problem]:
     def function(**x: Any) -> jax.Array:
         if name == "power_read":
             return power_read(**x, h=problems.DEPTH)[0]
-        return getattr(scan, name)(**x)[0]
+        return getattr(scan, name.split()[-1])(**x)[0]
 
     cotangent = np.random.default_rng(1).standard_normal(shape, np.float32)
-    arrays = problems.inputs(name, shape), cotangent
-    problem = jax.tree.map(lambda x: jnp.asarray(x, dtype), arrays)
+    inputs = {
+        key: jnp.asarray(x, "float32" if key == "log_decay" else dtype)
+        for key, x in problems.inputs(name, shape).items()
+    }
+    problem = inputs, jnp.asarray(cotangent, dtype)
     return forward_backward(function, *problem), problem

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.scans import cases
-from benchmarks.scans.problems import Shape, diagonal_problem
+from benchmarks.scans.problems import LARGE, Shape, diagonal_problem
 
 S5 = (256, 40, 2, 32)
 # B, T, H, D; but B, T, D for `linear_scan`, and B, queries, d for `power_read`.
@@ -17,11 +17,13 @@ SHAPES: dict[str, list[Shape]] = {
     "delta_product": [S5],
     "power_read": [(256, 8, 16)],
 }
+GATED = "gated delta_rule"
+TIMED = SHAPES | {GATED: LARGE}
 FACTORS, DEPTH = 4, 1021
 
 
 def inputs(name: str, shape: Shape) -> dict[str, Any]:
-    """In float32, and ungated like the papers' models."""
+    """In float32. The papers' models have no gates."""
     if name == "linear_scan":
         return diagonal_problem(shape)[0]
     if name == "power_read":
@@ -30,4 +32,5 @@ def inputs(name: str, shape: Shape) -> dict[str, Any]:
         Z = 1.25 * np.linalg.qr(rng.standard_normal((batch, d, d), np.float32)).Q
         return {"Z": Z, "q": rng.standard_normal(shape, np.float32)}
     B, T, H, D = shape
-    return cases.make(name, B=B, T=T, H=H, K=D, V=D, n=FACTORS)
+    decay = "scalar" if name == GATED else None
+    return cases.make(name.split()[-1], B=B, T=T, H=H, K=D, V=D, n=FACTORS, decay=decay)

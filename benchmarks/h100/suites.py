@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh
 from benchmarks.h100 import compiler
 from benchmarks.h100.model import Cost
 from benchmarks.scans import peers, problems
-from benchmarks.scans.problems import Shape
+from benchmarks.scans.problems import LARGE, Shape
 from benchmarks.table import header, row
 from benchmarks.timing import with_gradients
 from ssm_hybrid import scan
@@ -21,14 +21,6 @@ from statelab.launch.planning.plan import make_plan
 from statelab.launch.planning.request import Request
 from statelab.launch.training.step import Program, as_arrays, state_shapes
 
-LARGE = [
-    (16, 1024, 8, 64),
-    (8, 2048, 16, 64),
-    (4, 4096, 16, 128),
-    (1, 4096, 8, 128),
-    (2, 16384, 8, 128),
-    (1, 65536, 8, 128),
-]
 USUAL = LARGE[2]
 COLUMNS = "ms", "kernels", "GB", "scratch GiB"
 

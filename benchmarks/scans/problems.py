@@ -22,6 +22,15 @@ DELTA_SHAPES = [
     (8, 1024, 4, 64),
     (4, 2048, 2, 16),
 ]
+# As in language models. The accelerator's chunks were tuned on these.
+LARGE = [
+    (16, 1024, 8, 64),
+    (8, 2048, 16, 64),
+    (4, 4096, 16, 128),
+    (1, 4096, 8, 128),
+    (2, 16384, 8, 128),
+    (1, 65536, 8, 128),
+]
 # Awkward and extreme sizes. The defaults were tuned on the first two only.
 OTHER_DELTA_SHAPES = [
     (512, 6, 2, 16),
