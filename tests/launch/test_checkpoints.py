@@ -89,6 +89,11 @@ def test_a_renamed_layer_is_named_and_is_no_damage(half_done):
     assert snapshot(half_done / "cells") == before
 
 
+def test_saving_logs_nothing(tmp_path, caplog):
+    arrays.write_tree(epath.Path(tmp_path / "tree"), {"a": np.ones(2)})
+    assert caplog.text == ""
+
+
 def test_a_full_disk_loses_nothing(half_done, clean, monkeypatch):
     before = saved_steps(half_done)
     with monkeypatch.context() as patch, pytest.raises(OSError, match=r"cannot save.*No space"):

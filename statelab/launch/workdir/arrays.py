@@ -4,6 +4,7 @@ Orbax's `save` and `load` are collective, and count their calls. Its handler und
 """
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
+
+# Orbax says these at every save of host arrays.
+_ROUTINE = "No jax.Array in TypeHandlerRegistry", "Global object size logging disabled"
+logging.getLogger("absl").addFilter(lambda line: not str(line.msg).startswith(_ROUTINE))
 
 
 class _OwnArrays(ocp.type_handlers.NumpyHandler):
