@@ -65,8 +65,8 @@ def claim(
     workdir.save(
         dataclasses.replace(manifest, code=code, source=manifest.source or plan.request.source)
     )
-    for job in plan.jobs:
-        if old:
+    if old:
+        for job in plan.jobs:
             adoption.adopt(job, old, workdir)
     return [workdir.seeds(job.entry, finished=False) for job in plan.jobs]
 

@@ -12,7 +12,7 @@ from statelab.launch.planning.plan import Job, definition
 from statelab.launch.provenance import trials
 from statelab.launch.provenance.changes import between
 from statelab.launch.provenance.fingerprint import Fingerprint, Fingerprinter
-from statelab.launch.settings import flatten
+from statelab.launch.settings import flatten, overlaid
 from statelab.launch.studies import find_study, studies
 from statelab.launch.study import Study, Trained, config_for, open_seed, preset_settings
 from statelab.launch.training import precision
@@ -46,7 +46,7 @@ def load(
     if not store.finished(entry, seed):
         raise InputError(f"seed {seed} of {entry.name} has not finished in {store.path}")
     folder = store.folder(entry, seed)
-    origin = [{}, *origins.history(folder)][-1]
+    origin = origins.history(folder)[-1]
     project = Project()
     if study is None:
         study, project = kept_study(store, origin.get("code", manifest.code), trust)
@@ -83,7 +83,7 @@ def job_for(study: Study, manifest: Manifest, entry: Entry) -> Job | None:
     """A saved cell as `study` builds it, with no outside data."""
     # The preset fills in any keys that are newer than the workdir.
     preset = preset_settings(study, manifest.preset)
-    settings = {key: (preset | manifest.config | entry.point)[key] for key in preset}
+    settings = overlaid(preset, manifest.config | entry.point)
     config = config_for(study, manifest.preset, settings)
     for cell in study.cells(config):
         if (cell.arm, flatten(cell.conditions)) == (entry.arm, entry.conditions):

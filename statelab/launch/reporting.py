@@ -18,6 +18,7 @@ from statelab.launch.loading import job_for, kept_study
 from statelab.launch.planning.inheritance import standing_for
 from statelab.launch.provenance.changes import between
 from statelab.launch.provenance.fingerprint import Fingerprint, Fingerprinter
+from statelab.launch.settings import overlaid
 from statelab.launch.studies import find_study
 from statelab.launch.study import Study, config_for, preset_settings
 from statelab.launch.terminal import note
@@ -55,7 +56,8 @@ def report(
         ours = (target / "verdict.json").exists() and not (target / "config.json").exists()
         if not ours and any((target / name).exists() for name in OUTPUTS):
             raise InputError(f"{target} holds other results; choose another --out")
-    _require_poolable(stores)
+    if len(stores) > 1:
+        _require_poolable(stores)
     project = Project()
     if study is None:
         study, project = _as_edited(stores[0]) or kept_study(
@@ -76,8 +78,7 @@ def _as_edited(workdir: Workdir) -> tuple[Study, Project] | None:
     with contextlib.suppress(Exception):  # it is in the middle of an edit
         study = find_study(file, project)
         with project.active():
-            settings = preset_settings(study, manifest.preset)
-            settings |= {key: value for key, value in manifest.config.items() if key in settings}
+            settings = overlaid(preset_settings(study, manifest.preset), manifest.config)
             jobs = list(standing_for(study, manifest.preset, settings, manifest.cells))
             found = Fingerprinter(study, project).take(jobs)
         entries = [manifest.entries[job.entry.name] for job in jobs]

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from statelab.data.files import in_parallel, read_intact, read_json, write_json
+from statelab.data.files import in_parallel, read_json, write_json
 from statelab.launch.analysis.report import Report
 from statelab.launch.claiming import claim, this_run
 from statelab.launch.errors import InputError
@@ -32,7 +32,7 @@ from statelab.launch.training.startup import jax_started
 from statelab.launch.workdir import origins, seals
 from statelab.launch.workdir.checkpoints import Damaged
 from statelab.launch.workdir.origins import Origin
-from statelab.launch.workdir.store import SUMMARY, Workdir
+from statelab.launch.workdir.store import SUMMARY, Workdir, summary_in
 
 
 def run(
@@ -133,7 +133,7 @@ def _complete(
 def _all_trained(job: Job, folders: Collection[epath.Path]) -> bool:
     """If so, no training step need be compiled."""
     try:
-        summed_up = all(read_intact(f / SUMMARY, "it is worked out again") for f in folders)
+        summed_up = all(map(summary_in, folders))
         return summed_up and all(restored(job.cell, folder) for folder in folders)
     except Damaged:
         return False

@@ -41,6 +41,11 @@ def unflatten(settings: Settings) -> ConfigDict:
     return config.lock()
 
 
+def overlaid(preset: Settings, values: Settings) -> Settings:
+    """The preset's keys, with these values where there are any."""
+    return {key: values.get(key, default) for key, default in preset.items()}
+
+
 def parse_override(text: str, settings: Settings) -> tuple[str, Any]:
     key, written = _split(text, settings)
     return key, typed(key, _literal(written, settings[key]), settings)

@@ -13,7 +13,7 @@ from statelab.launch import settings as settings_of
 from statelab.launch.errors import InputError, require_known
 from statelab.launch.planning.config_file import read_config_file
 from statelab.launch.planning.request import PRESETS, Request
-from statelab.launch.settings import Settings, flatten, unflatten
+from statelab.launch.settings import Settings, flatten, overlaid, unflatten
 from statelab.launch.studies import find_study
 from statelab.launch.study import Cell, Study, config_for, preset_settings
 from statelab.launch.training import precision
@@ -67,8 +67,7 @@ def make_plan(
     project, from_object = Project(), study is not None
     study = study or find_study(request.study, project)
     with project.active():
-        preset = preset_settings(study, request.preset)
-        preset |= {key: value for key, value in (standing or {}).items() if key in preset}
+        preset = overlaid(preset_settings(study, request.preset), standing or {})
         study.config("paper")  # the report needs it, so a study without one should fail now
         swept = [
             key for key in (parents[0].point if parents else ()) if key not in (standing or {})

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from statelab.data.files import in_parallel, read_intact, write_json
+from statelab.data.files import in_parallel, write_json
 from statelab.launch.errors import InputError
 from statelab.launch.planning.plan import Job, Plan
 from statelab.launch.provenance.fingerprint import Fingerprint
 from statelab.launch.provenance.guard import Comparison
 from statelab.launch.training.step import HISTORY, State, as_arrays, state_shapes, steps_per_point
 from statelab.launch.workdir import checkpoints, origins
-from statelab.launch.workdir.store import SUMMARY, Workdir
+from statelab.launch.workdir.store import SUMMARY, Workdir, summary_in
 
 
 def require_adoptable(plan: Plan, old: Workdir, fingerprints: Sequence[Fingerprint]) -> None:
@@ -52,13 +52,12 @@ def adopt(job: Job, old: Workdir, new: Workdir) -> None:
         for wanted in (at for at in cell.snapshots if at <= step):
             variables = checkpoints.restore_snapshot(source, wanted, like.variables)
             checkpoints.save_snapshot(target, wanted, variables)
-        if step == steps and (summary := read_intact(source / SUMMARY, "it is worked out again")):
+        if step == steps and (summary := summary_in(source)):
             write_json(target / SUMMARY, summary)
         taken = {"from": str(old.path), "step": step, "steps": steps}
-        write_json(target / origins.FILE, [*(origins.history(source) or [{}]), taken])
-        checkpoints.save(
-            target, step, _stretched(state, parent.steps, steps)
-        )  # last: it means done
+        write_json(target / origins.FILE, [*origins.history(source), taken])
+        # Last, since a checkpoint marks the seed as copied.
+        checkpoints.save(target, step, _stretched(state, parent.steps, steps))
 
     in_parallel(copy, job.entry.seeds)
 

@@ -91,8 +91,7 @@ class Comparison:
 def remedy(plan: Plan, workdir: Workdir, reusable: bool) -> str:
     names = (workdir.path.parent / f"{workdir.path.name}-{n}" for n in itertools.count(2))
     new = str(next(name for name in names if not name.exists()))
-    old = str(workdir.path) if reusable and not plan.request.source else plan.request.source
-    old = old if reusable else None
+    old = (plan.request.source or str(workdir.path)) if reusable else None
     aim = "To keep its trained seeds" if reusable else "To train afresh"
     if plan.from_object:
         return f"{aim}, pass workdir={new!r}" + f", source={old!r}" * bool(old)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from statelab.data.files import in_parallel, read_intact, write_json
+from statelab.data.files import in_parallel, write_json
 from statelab.launch.errors import Preempted
 from statelab.launch.terminal import note
 from statelab.launch.training import processes
@@ -20,7 +20,7 @@ from statelab.launch.training.saving import Due, Saver
 from statelab.launch.training.signals import on_stop_signal
 from statelab.launch.training.step import State, loss_curve
 from statelab.launch.workdir import checkpoints
-from statelab.launch.workdir.store import SUMMARY
+from statelab.launch.workdir.store import SUMMARY, summary_in
 
 CALL_SECONDS = 1.0  # the aim for one compiled call, and so the delay in answering a signal
 PUBLISH_SECONDS = 10.0
@@ -101,8 +101,8 @@ def _summarise(cell: CompiledCell, states: State, folders: list[epath.Path]) -> 
 
     def write(lane: int) -> None:
         # The first summary stands: a group of another size would round differently.
-        if not read_intact(file := folders[lane] / SUMMARY, "it is worked out again"):
-            write_json(file, _summary(cell, *lanes[lane]))
+        if not summary_in(folders[lane]):
+            write_json(folders[lane] / SUMMARY, _summary(cell, *lanes[lane]))
 
     in_parallel(write, owned)
 

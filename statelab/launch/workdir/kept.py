@@ -29,9 +29,9 @@ def kept(workdir: Workdir, name: str | None) -> tuple[str | None, dict[str, Sour
     """The study's file and each module. Format 1 has no name, and a copy of that file alone."""
     if name is None:
         file, copy = workdir.manifest().study_file, workdir.path / "cells" / "study.py"
-        return file, {
-            module_name(file): Source(file, copy.read_bytes())
-        } if file and copy.exists() else {}
+        if not (file and copy.exists()):
+            return file, {}
+        return file, {module_name(file): Source(file, copy.read_bytes())}
     folder, sources = workdir.path / "code" / name, {}
     if not (folder / INDEX).exists():
         raise InputError(f"{folder} is missing; run the study in this workdir again to restore it")

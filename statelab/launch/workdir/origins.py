@@ -14,13 +14,13 @@ Origin = dict[str, Any]
 
 
 def history(folder: epath.Path) -> list[Origin]:
-    """Oldest first. Empty where it is not known, as in format 1."""
-    return read_intact(folder / FILE, "what made this seed counts as unknown") or []
+    """Oldest first. An empty origin is one that is not known, as in format 1."""
+    return read_intact(folder / FILE, "what made this seed counts as unknown") or [{}]
 
 
 def record(folder: epath.Path, origin: Origin) -> None:
     """Note that a run is about to work on a seed."""
-    earlier = (history(folder) or [{}]) if (folder / "checkpoints").exists() else []
+    earlier = history(folder) if (folder / "checkpoints").exists() else []
     if earlier[-1:] != [origin]:
         write_json(folder / FILE, [*earlier, origin])
 
@@ -31,9 +31,7 @@ def differences(workdirs: Sequence[Workdir]) -> list[str]:
     for workdir in workdirs:
         slots = list(each_seed(workdir.manifest().cells))
         folders = [workdir.folder(*slot) for slot in slots]
-        found = in_parallel(
-            lambda f: (f / "result.json").exists() and (history(f) or [{}]), folders
-        )
+        found = in_parallel(lambda f: (f / "result.json").exists() and history(f), folders)
         for (entry, seed), origins in zip(slots, found, strict=True):
             for aspect, value in dict.fromkeys(_aspects(entry.name, origins or [])):
                 made[aspect].setdefault(value, {}).setdefault(entry.name, []).append(seed)

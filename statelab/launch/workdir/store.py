@@ -194,6 +194,10 @@ class Workdir:
         return [seed for seed, done in zip(entry.seeds, found, strict=True) if done == finished]
 
 
+def summary_in(folder: epath.Path) -> dict[str, Any] | None:
+    return read_intact(folder / SUMMARY, "it is worked out again")
+
+
 def result_in(folder: epath.Path) -> dict[str, Any] | None:
     """A seed is finished once its result, and any seal, can be read."""
     remedy = "run the same command again, which measures that seed afresh"
