@@ -10,7 +10,7 @@ Only `from_model` loads JAX, when it is called.
 """
 
 from ssm_hybrid.access.arrays import from_model
-from ssm_hybrid.access.families import from_config
+from ssm_hybrid.access.reading import from_config
 from ssm_hybrid.access.structure import Access, Layer, Size
 
 __all__ = ["Access", "Layer", "Size", "from_config", "from_model"]

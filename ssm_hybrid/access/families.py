@@ -1,26 +1,12 @@
 """The architectures that can be read from a transformers `config.json`."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ssm_hybrid.access import caches, layouts
-from ssm_hybrid.access.fields import MAX_LAYERS, Fields
-from ssm_hybrid.access.layouts import BOTH, GLOBAL, NEITHER, STATE, WINDOW, Layout, every, uniform
-from ssm_hybrid.access.structure import Access, Layer
-
-ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8": 1}
-HEADS = "(lmhead)?model|for(causallm|conditionalgeneration|questionanswering|[a-z]+classification)"
-# These change what any family caches, in ways that no formula here follows.
-UNSUPPORTED = (
-    "add_cross_attention",
-    "is_encoder_decoder",
-    "kv_sharing_modes",
-    "num_kv_shared_layers",
-    "per_layer_config",
-    "use_bidirectional_attention",
-)
+from ssm_hybrid.access import caches, layouts, stacks
+from ssm_hybrid.access.fields import Fields
+from ssm_hybrid.access.layouts import BOTH, GLOBAL, INDEXED, STATE, WINDOW, Layout, every, uniform
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +17,8 @@ class Family:
     window: str | None = None  # the field that holds its size
     # What transformers assumes for a field that a config leaves out.
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    stack: stacks.Stack = stacks.alike
+    follows: tuple[str, ...] = ()  # fields that are refused in any other family
 
 
 def _dense(attention: Callable[[Fields], int] = caches.grouped, **defaults: Any) -> Family:
@@ -51,7 +39,21 @@ def _hybrid(layout: Layout, state: Callable[[Fields], caches.State], **defaults:
 
 def _qwen(layout: Layout, **defaults: Any) -> Family:
     unused = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
-    return _sliding(layouts.switched(layout), **(defaults | unused))  # type: ignore[arg-type]
+    return _sliding(layouts.switched(layout), **(unused | defaults))  # type: ignore[arg-type]
+
+
+def _gemma4(window: int) -> Family:
+    return Family(
+        every(6, WINDOW),
+        window="sliding_window",
+        defaults=_GEMMA | {"sliding_window": window, "global_head_dim": 512},
+        stack=stacks.gemma4,
+        follows=("num_kv_shared_layers", "per_layer_config", "use_bidirectional_attention"),
+    )
+
+
+def _sparse(*follows: str) -> Family:
+    return Family(uniform(INDEXED), caches.latent, stack=stacks.sparse, follows=follows)
 
 
 _GEMMA: dict[str, Any] = {"num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}
@@ -67,14 +69,21 @@ FAMILIES: dict[str, Family] = {
     "glm4_moe": _dense(num_key_value_heads=8),
     "gpt_bigcode": _dense(caches.multi_query, multi_query=True),
     "minimax_m2": _dense(num_key_value_heads=8, head_dim=128),
+    "qwen3_vl": _dense(num_key_value_heads=32, head_dim=128),
+    "qwen3_vl_moe": _dense(num_key_value_heads=16),
     "stablelm": _dense(num_key_value_heads=32),
     # Latent attention
-    **dict.fromkeys(["deepseek_v2", "deepseek_v3"], _dense(caches.latent)),
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3", "glm4_moe_lite"], _dense(caches.latent)),
     "longcat_flash": Family(layouts.longcat, caches.latent),
+    # Latent attention to the tokens that an indexer picks
+    "deepseek_v32": _sparse("index_topk"),
+    "glm_moe_dsa": _sparse("index_topk", *stacks.INDEXER_SHARING),
     # Sliding windows, in some layers or in all
     "cohere2": _sliding(every(4, WINDOW, "sliding_window_pattern"), sliding_window=4096),
     "gemma2": _sliding(every(2, WINDOW), **_GEMMA),
     "gemma3": _sliding(every(6, WINDOW, "sliding_window_pattern"), num_attention_heads=8, **_GEMMA),
+    "gemma4": _gemma4(512),
+    "gemma4_unified": _gemma4(1024),
     "gpt_oss": _sliding(every(2, WINDOW), num_key_value_heads=8, head_dim=64, sliding_window=128),
     "llama4": _sliding(
         layouts.llama4,
@@ -87,11 +96,15 @@ FAMILIES: dict[str, Family] = {
         ["ministral", "mistral"],
         _sliding(layouts.windowed, num_key_value_heads=8, sliding_window=4096),
     ),
+    "ministral3": _sliding(layouts.windowed, num_key_value_heads=8, head_dim=128),
     "mixtral": _sliding(layouts.windowed, num_key_value_heads=8),
     "olmo3": _sliding(every(4, WINDOW), sliding_window=4096),
     "phi3": _sliding(layouts.windowed),
     "qwen2": _qwen(layouts.qwen, num_key_value_heads=32),
     "qwen2_moe": _qwen(layouts.qwen2_moe, num_key_value_heads=16),
+    **dict.fromkeys(
+        ["qwen2_5_vl", "qwen2_vl"], _qwen(layouts.qwen, num_key_value_heads=8, max_window_layers=80)
+    ),
     "qwen3": _qwen(layouts.qwen, num_key_value_heads=32, head_dim=128),
     "qwen3_moe": _qwen(layouts.windowed, num_key_value_heads=4),
     "smollm3": _sliding(layouts.listed, num_key_value_heads=4),
@@ -111,7 +124,7 @@ FAMILIES: dict[str, Family] = {
         ["lfm2", "lfm2_moe"],
         _hybrid(layouts.indexed("full_attn_idxs"), caches.short_convolution, num_key_value_heads=8),
     ),
-    "minimax": _hybrid(layouts.listed, caches.lightning, num_key_value_heads=8),
+    "minimax": _hybrid(layouts.minimax, caches.lightning, num_key_value_heads=8),
     "nemotron_h": _hybrid(
         layouts.nemotron_h, caches.nemotron_h, num_key_value_heads=8, head_dim=128
     ),
@@ -121,75 +134,11 @@ FAMILIES: dict[str, Family] = {
         ["qwen3_5_moe", "qwen3_next"],
         _hybrid(_DELTA, caches.gated_delta, num_key_value_heads=2, head_dim=256),
     ),
-    "recurrent_gemma": Family(layouts.griffin, state=caches.rg_lru, window="attention_window_size"),
+    "recurrent_gemma": Family(
+        layouts.griffin,
+        state=caches.rg_lru,
+        window="attention_window_size",
+        defaults={"block_types": ["recurrent", "recurrent", "attention"]},
+    ),
     "zamba2": Family(layouts.listed, caches.zamba2_attention, caches.zamba2),
 }
-
-
-def from_config(config: Mapping[str, Any], dtype: str = "bfloat16") -> Access:
-    """The access structure of a parsed `config.json`, served in `dtype`.
-
-    What is unknown or incomplete is a ValueError, never a guess.
-    """
-    if dtype not in ITEMSIZES:
-        raise ValueError(f"dtype must be one of {', '.join(ITEMSIZES)}, not {dtype!r}")
-    name, given = _architecture(config), Fields(config, ITEMSIZES[dtype])
-    if config.get("text_config"):  # the language model of a multimodal one
-        given = given.section("text_config")
-        name = _architecture({"model_type": name, **given.values})
-    family = FAMILIES[name]
-    c = Fields({**family.defaults, **given.values}, given.itemsize)
-    ignored = (*UNSUPPORTED, *([] if family.window else ["sliding_window"]))
-    if unsupported := [field for field in ignored if c.get(field)]:
-        raise ValueError(f"{name} with {unsupported[0]} is not an architecture that can be read")
-    kinds = _layer_kinds(family, c)
-    layers = {kind: _layer(name, family, kind, c) for kind in dict.fromkeys(kinds)}
-    return Access(name, [layers[kind] for kind in kinds])
-
-
-def _architecture(config: Mapping[str, Any]) -> str:
-    if not isinstance(declared := config.get("model_type"), str):
-        raise ValueError("the config has no model_type, so its architecture is unknown")
-    if (name := declared.removesuffix("_text")) not in FAMILIES:
-        raise ValueError(f"unknown architecture {declared!r}")
-    # Conversions to linear attention often keep the model_type of the dense model they came from.
-    stock = rf"{name.replace('_', '_?')}(text)?({HEADS})"
-    classes = Fields(config, 0).entries("architectures", str) if config.get("architectures") else []
-    if isinstance(remote := config.get("auto_map"), Mapping):
-        classes = [*classes, *(str(v).split(".")[-1] for k, v in remote.items() if "Model" in k)]
-    for built in classes:
-        if not re.fullmatch(stock, built, re.IGNORECASE):
-            raise ValueError(f"unknown architecture {built!r}, which is not a stock {name}")
-    return name
-
-
-def _layer_kinds(family: Family, c: Fields) -> list[str]:
-    lists = [field for field in ("layer_types", "layers_block_type") if c.get(field) is not None]
-    kinds = c.entries(lists[0], str) if lists else family.layout(c)
-    if not 1 <= len(kinds) <= MAX_LAYERS:
-        raise ValueError(f"a model must have 1 to {MAX_LAYERS} layers, not {len(kinds)}")
-    if lists and c.get("num_hidden_layers") is not None and len(kinds) != c.depth:
-        raise ValueError(f"{lists[0]} has {len(kinds)} entries for {c.depth} layers")
-    return [layouts.SYNONYMS.get(kind, kind) for kind in kinds]
-
-
-def _layer(name: str, family: Family, kind: str, c: Fields) -> Layer:
-    if kind == NEITHER:
-        return Layer()
-    if kind == STATE and family.state:
-        return Layer(family.state(c))
-    if family.attention:
-        token_bytes = family.attention(c) * c.itemsize
-        if not token_bytes:
-            raise ValueError(f"{c.heads} attention heads do not fit a hidden size of {c.width}")
-        if kind == GLOBAL:
-            return Layer(token_bytes=token_bytes)
-        if kind == BOTH and family.state:
-            return Layer(family.state(c), token_bytes)
-        if kind == WINDOW and family.window:
-            window = c.size(family.window, least=2)
-            if window >= c.size_or("max_position_embeddings", window + 1):
-                return Layer(token_bytes=token_bytes)  # it never slides, as in Phi-3-128k
-            # The window includes the current token, which needs no cache.
-            return Layer(window_bytes=(window - 1) * token_bytes, window_token_bytes=token_bytes)
-    raise ValueError(f"unknown kind of layer for {name}: {kind!r}")

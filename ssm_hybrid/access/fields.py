@@ -47,10 +47,22 @@ class Fields:
             raise ValueError(f"{name} must be a list of {kind.__name__}, not {items!r}")
         return list(items)
 
+    def per_layer[K, V](self, name: str, meanings: Mapping[K, V]) -> list[V]:
+        """What each entry means, of a list or a string that has one for each layer."""
+        items = self.get(name)
+        if not isinstance(items, list | tuple | str) or any(x not in [*meanings] for x in items):
+            raise ValueError(f"{name} must be a list of {' or '.join(map(repr, meanings))}")
+        if len(items) != self.depth:
+            raise ValueError(f"{name} has {len(items)} entries for {self.depth} layers")
+        return [meanings[item] for item in self.values[name]]
+
     def section(self, name: str) -> "Fields":
         if not isinstance(inner := self.get(name), Mapping):
             raise ValueError(f"{name} must be an object, not {inner!r}")
         return Fields(inner, self.itemsize)
+
+    def replaced(self, changes: Mapping[str, Any]) -> "Fields":
+        return Fields({**self.values, **changes}, self.itemsize)
 
     @property
     def width(self) -> int:

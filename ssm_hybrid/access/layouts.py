@@ -6,11 +6,12 @@ from ssm_hybrid.access.fields import MAX_LAYERS, Fields
 
 Layout = Callable[[Fields], list[str]]
 GLOBAL, WINDOW, STATE = "full_attention", "sliding_attention", "linear_attention"
-BOTH, NEITHER = "hybrid", "mlp"
+BOTH, NEITHER, INDEXED = "hybrid", "mlp", "indexed_attention"
 SYNONYMS = {
     "attention": GLOBAL,
     "chunked_attention": WINDOW,
     "conv": STATE,
+    "deepseek_sparse_attention": INDEXED,
     "mamba": STATE,
     "moe": NEITHER,
 }
@@ -77,6 +78,12 @@ def jamba(c: Fields) -> list[str]:
 def kimi(c: Fields) -> list[str]:
     counted_from_one = c.section("linear_attn_config").entries("full_attn_layers", int)
     return _global_at(c, [layer - 1 for layer in counted_from_one], STATE)
+
+
+def minimax(c: Fields) -> list[str]:
+    if c.get("attn_type_list") is None:
+        return listed(c)
+    return c.per_layer("attn_type_list", {0: STATE, 1: GLOBAL})
 
 
 def nemotron_h(c: Fields) -> list[str]:

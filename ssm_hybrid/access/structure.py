@@ -34,6 +34,21 @@ class Layer:
         attends = self.token_bytes or self.window_bytes
         return any(name != "tail" or not attends for name in self.state)
 
+    def skipped_bytes(self, length: int) -> int:
+        """What is kept after `length` tokens, and not read by the next."""
+        return 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SparseLayer(Layer):
+    """Reads every token's indexer key, and the rest of only `top_k` tokens."""
+
+    top_k: int
+    indexer_bytes: int  # the part of `token_bytes` that is the indexer's
+
+    def skipped_bytes(self, length: int) -> int:
+        return round(max(length - self.top_k, 0) * (self.token_bytes - self.indexer_bytes))
+
 
 @dataclasses.dataclass(frozen=True)
 class Access:
@@ -44,7 +59,9 @@ class Access:
     def from_dict(cls, saved: Mapping[str, Any]) -> "Access":
         """The inverse of `dataclasses.asdict`, also through JSON."""
         layers = [
-            Layer(**layer | {"state": {name: Size(*size) for name, size in layer["state"].items()}})
+            (SparseLayer if "top_k" in layer else Layer)(
+                **layer | {"state": {name: Size(*size) for name, size in layer["state"].items()}}
+            )
             for layer in saved["layers"]
         ]
         return cls(saved["architecture"], layers)
@@ -86,9 +103,13 @@ class Access:
         return "local-index" if self.window_bytes else "pure-compressive"
 
     def cache_bytes(self, length: int) -> int:
-        """All that is kept after `length` tokens, which is also what the next token reads."""
+        """All that is kept after `length` tokens."""
         windows = sum(min(x.window_bytes, x.window_token_bytes * length) for x in self.layers)
         return self.state_bytes + windows + round(self.kv_bytes_per_token * length)
+
+    def read_bytes(self, length: int) -> int:
+        """β_q: how much of that the next token reads. A cache that layers share counts once."""
+        return self.cache_bytes(length) - sum(x.skipped_bytes(length) for x in self.layers)
 
     def floor_load(self, bits: int = BINDING_BITS) -> int | None:
         """The most bindings N with N·bits ≤ B (Theorem 1), or None if B grows with the stream."""
@@ -106,6 +127,6 @@ class Access:
             "window_bytes": self.window_bytes,
             "kv_bytes_per_token": self.kv_bytes_per_token,
             "kv_gib_per_million_tokens": self.kv_bytes_per_token * 1e6 / 2**30,
-            "read_bytes_per_token": self.cache_bytes(length),
+            "read_bytes_per_token": self.read_bytes(length),
             "floor_load": self.floor_load(bits),
         }

@@ -29,7 +29,7 @@ def tabulate(models: Mapping[str, Access], length: int = LENGTH, bits: int = BIN
             size(access.window_bytes),
             f"{access.kv_bytes_per_token:,.10g}",
             size(access.kv_bytes_per_token * 10**6),
-            size(access.cache_bytes(length)),
+            size(access.read_bytes(length)),
             "never" if (load := access.floor_load(bits)) is None else f"{load:,}",
         )
         for name, access in models.items()

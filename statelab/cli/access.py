@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ssm_hybrid.access.families import ITEMSIZES
+from ssm_hybrid.access.reading import ITEMSIZES
 from ssm_hybrid.access.structure import BINDING_BITS, LENGTH
 from statelab.launch.errors import InputError
 from statelab.launch.terminal import print_table, stdout

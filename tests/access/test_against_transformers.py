@@ -7,7 +7,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 from ssm_hybrid.access import from_config
 from ssm_hybrid.access.families import FAMILIES
-from tests.access.configs import TABLE_2, TINY, TINY_CONFIGS
+from tests.access.configs import TABLE_2, TINY, TINY_BY_TYPE, TINY_CONFIGS, TINY_MULTIMODAL
 
 pytestmark = pytest.mark.xdist_group("transformers")
 every_family = pytest.mark.parametrize("config", TINY_CONFIGS, ids=lambda c: c["model_type"])
@@ -35,9 +35,10 @@ def live_bytes(transformers, model, length):
     import torch
 
     tokens = torch.full((1, length), 3)
+    outputs = "logits", "last_hidden_state"
     with torch.no_grad():
         if model.config.model_type != "recurrent_gemma":
-            return tensor_bytes(dict(model(tokens, use_cache=True)) | {"logits": None})
+            return tensor_bytes(dict(model(tokens, use_cache=True)) | dict.fromkeys(outputs))
         # It returns no cache, and keeps its recurrent states in its modules.
         model(
             tokens, use_cache=True, cache=(cache := transformers.DynamicCache(config=model.config))
@@ -46,17 +47,44 @@ def live_bytes(transformers, model, length):
         return tensor_bytes([cache, [getattr(m, n, None) for m in model.modules() for n in names]])
 
 
+def assert_same_cache(transformers, config, model):
+    for length in (3, 11):  # inside the windows, and past them
+        live = live_bytes(transformers, model.eval(), length)
+        assert from_config(config).cache_bytes(length) == live
+
+
 def test_every_family_has_a_tiny_model():
     assert {config["model_type"].removesuffix("_text") for config in TINY_CONFIGS} == set(FAMILIES)
 
 
 @every_family
 def test_the_formula_equals_the_live_cache(transformers, config):
+    # The text models of Qwen-VL have no head of their own.
+    headless = "_vl" in config["model_type"]
+    auto = transformers.AutoModel if headless else transformers.AutoModelForCausalLM
+    model = auto.from_config(parsed(transformers, config), dtype="bfloat16")
+    assert_same_cache(transformers, config | {"architectures": [type(model).__name__]}, model)
+
+
+@pytest.mark.parametrize("config", TINY_MULTIMODAL, ids=lambda c: c["model_type"])
+def test_a_multimodal_model_keeps_what_its_text_model_does(transformers, config):
+    build = transformers.AutoModelForImageTextToText.from_config
+    model = build(parsed(transformers, config), dtype="bfloat16")
+    assert_same_cache(transformers, config | {"architectures": [type(model).__name__]}, model)
+    assert from_config(saved(transformers, config)) == from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("family", "copy"),
+    [
+        ("deepseek_v3", {"model_type": "kimi_k2"}),
+        ("minimax", {"model_type": "minimax_m1", "layer_types": None, "attn_type_list": [0, 0, 1]}),
+    ],
+)
+def test_a_copy_keeps_what_the_stock_class_does(transformers, family, copy):
     build = transformers.AutoModelForCausalLM.from_config
-    model = build(parsed(transformers, config), dtype="bfloat16").eval()
-    access = from_config(config | {"architectures": [type(model).__name__]})
-    for length in (3, 11):  # inside the windows, and past them
-        assert access.cache_bytes(length) == live_bytes(transformers, model, length)
+    model = build(parsed(transformers, TINY_BY_TYPE[family]), dtype="bfloat16")
+    assert_same_cache(transformers, TINY_BY_TYPE[family] | copy, model)
 
 
 @pytest.mark.parametrize("family", ["jamba", "rwkv"])

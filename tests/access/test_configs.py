@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -6,11 +7,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ssm_hybrid.access import from_config
+from ssm_hybrid.access import Access, from_config
 from statelab.launch.errors import InputError
-from tests.access.configs import DEEPSEEK_V3, JAMBA_LARGE, LLAMA_70B, TABLE_2, TINY_CONFIGS
+from tests.access.configs import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V32,
+    JAMBA_LARGE,
+    KIMI_K2,
+    LLAMA_70B,
+    MINIMAX_M1,
+    RECURRENT_GEMMA_2B,
+    RELEASED,
+    TABLE_2,
+    TINY_CONFIGS,
+    TINY_MULTIMODAL,
+)
+from tests.access.configs import TINY_BY_TYPE as TINY
 
-TINY = {config["model_type"]: config for config in reversed(TINY_CONFIGS)}
+RENAMED = LLAMA_70B | {"model_type": "alpaca", "architectures": ["LlamaForCausalLM"]}
 
 
 @pytest.mark.parametrize("name", TABLE_2)
@@ -20,6 +34,30 @@ def test_table_2(name):
     assert summary["global_layers"] == global_layers
     # The paper rounds to the nearest GiB, except that it prints Kimi-Linear's 7.51 as 7.
     assert summary["kv_gib_per_million_tokens"] == pytest.approx(gib, abs=0.52)
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_released_shapes(name):
+    config, *expected = RELEASED[name]
+    access = from_config(config)
+    assert [access.kv_bytes_per_token, access.window_bytes, access.state_bytes] == expected
+    assert Access.from_dict(json.loads(json.dumps(dataclasses.asdict(access)))) == access
+
+
+def test_a_private_spelling_beats_the_default_and_yields_to_the_public_one():
+    config = RECURRENT_GEMMA_2B | {"_block_types": ["recurrent"]}
+    assert from_config(config).window_bytes == 0
+    assert from_config(config | {"block_types": ["attention"]}).state_bytes == 0
+
+
+def test_sparse_attention_reads_every_indexer_key_and_few_latents():
+    access = from_config(DEEPSEEK_V32)
+    assert access.read_bytes(2048) == access.cache_bytes(2048)
+    assert access.summary(10_000)["read_bytes_per_token"] == 61 * 2 * (10_000 * 128 + 2048 * 576)
+
+
+def test_a_borrowed_cache_counts_once():
+    assert from_config(TINY["gemma4_text"]).summary()["rho"] == 2 / 6
 
 
 def test_bytes_a_token():
@@ -69,6 +107,50 @@ def test_a_multimodal_config_gives_its_language_model():
     assert (access.global_layers, access.kv_bytes_per_token) == (5, 5 * 2 * 4 * 256 * 2)
 
 
+@pytest.mark.parametrize("section", ["text_config", "llm_config", "language_config"])
+def test_any_wrapper_gives_its_language_model(section):
+    wrapper = {"model_type": "seer", "architectures": ["SeerChatModel"], "hidden_size": 64}
+    assert from_config(wrapper | {section: LLAMA_70B}) == from_config(LLAMA_70B)
+
+
+def test_a_nested_llama_may_leave_out_its_default_sizes():
+    access = from_config({"model_type": "llava", "text_config": {"model_type": "llama"}})
+    assert access.kv_bytes_per_token == 32 * 2 * 4096 * 2
+
+
+def test_a_renamed_copy_counts_as_its_original():
+    assert from_config(RENAMED) == from_config(LLAMA_70B)
+    assert from_config(KIMI_K2).architecture == "deepseek_v3"
+    assert from_config(MINIMAX_M1) == from_config(TABLE_2["MiniMax-01"][0])
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (RENAMED | {"auto_map": {"AutoModel": "own.LlamaModel"}}, "'alpaca'.*code of its own"),
+        (RENAMED | {"architectures": ["AlpacaForCausalLM"]}, "'alpaca'"),
+        (RENAMED | {"architectures": ["LlamaModel", "MambaModel"]}, "MambaModel"),
+        *((RENAMED | {key: 16}, key) for key in ("mamba_d_state", "window_size", "kv_lora_rank")),
+        (KIMI_K2 | {"architectures": ["KimiLinearForCausalLM"]}, "KimiLinear"),
+        (KIMI_K2 | {"index_topk": 2048}, "index_topk"),
+        (MINIMAX_M1 | {"attn_type_list": [2] * 80}, "list of 0 or 1"),
+        (MINIMAX_M1 | {"attn_type_list": [0, 1]}, "2 entries for 80 layers"),
+        (DEEPSEEK_V32 | {"index_topk_freq": 4}, "index_topk_freq"),
+        (DEEPSEEK_V32 | {"layer_types": ["sliding_attention"] * 61}, "sliding_attention"),
+        (TINY["gemma4_text"] | {"use_bidirectional_attention": "all"}, "encoder"),
+        (TINY["gemma4_text"] | {"num_kv_shared_layers": 5}, "no cache of its kind"),
+        (TINY["gemma4_text"] | {"per_layer_config": {"1": {"skip": ["attention"]}}}, "skip"),
+        (TINY["gemma4_text"] | {"per_layer_config": {"6": {}}}, "no layer of 6"),
+        ({"model_type": "mllama", "text_config": {"model_type": "mllama_text_model"}}, "mllama"),
+        ({"model_type": "seer", "text_config": {"hidden_size": 8}}, "'seer'.*no model_type"),
+        ({"text_config": LLAMA_70B, "is_encoder_decoder": True}, "is_encoder_decoder"),
+    ],
+)
+def test_what_cannot_be_shown_to_be_a_known_model_is_refused(config, cause):
+    with pytest.raises(ValueError, match=cause):
+        from_config(config)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -95,7 +177,7 @@ def test_what_is_unknown_is_refused_by_name(change, cause):
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.data())
 def test_a_damaged_field_gives_a_value_error_or_a_sound_answer(data):
-    config = data.draw(st.sampled_from(TINY_CONFIGS))
+    config = data.draw(st.sampled_from([*TINY_CONFIGS, *TINY_MULTIMODAL, RENAMED, MINIMAX_M1]))
     odd = [None, -1, 0, 1.5, 10**30, float("nan"), float("inf"), True, "", "x", [], [[]], [9], {}]
     damage = {data.draw(st.sampled_from(sorted(config))): data.draw(st.sampled_from(odd))}
     try:
