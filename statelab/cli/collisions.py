@@ -49,8 +49,9 @@ def collisions(
     """
     from ssm_hybrid.separability import separability
 
-    if not all(pattern.strip("./") for pattern in patterns):
-        raise InputError("--glob needs a pattern, such as '*.log'")
+    for pattern in patterns:
+        if pattern.rpartition("/")[2] in ("", ".", ".."):
+            raise InputError(f"--glob {pattern!r} names no files; give a pattern such as '*.log'")
     files = {file.resolve(): file for path in paths for file in _files(path, patterns)}
     keys, skipped = _keys(list(files.values()))
     results = [
@@ -101,9 +102,8 @@ def _files(path: str, patterns: Sequence[str]) -> Iterator[Path]:
         return
     inside = sorted(file.relative_to(root) for file in root.rglob("*") if file.is_file())
     visible = (file for file in inside if not any(part.startswith(".") for part in file.parts))
-    # A pattern already matches at any depth, where `match` would take ** for exactly one folder.
-    wanted = [pattern.lower().removeprefix("**/") for pattern in patterns]
-    chosen = [root / file for file in visible if any(map(Path(str(file).lower()).match, wanted))]
+    wanted = [Path("**", pattern.lower()) for pattern in patterns]  # at any depth
+    chosen = [root / f for f in visible if any(map(Path(str(f).lower()).full_match, wanted))]
     if not chosen:
         raise InputError(f"{path} holds no {', '.join(patterns)} file; name others with --glob")
     yield from chosen

@@ -106,6 +106,22 @@ def test_the_command_on_a_folder(project, command):
     ]
 
 
+@pytest.mark.parametrize("pattern", ["**/", "**//", "**/.", "src/", "", "."])
+def test_a_glob_that_names_no_files_is_refused(project, command, pattern):
+    error = command("collisions", project, "--glob", pattern).exception
+    assert isinstance(error, InputError)
+    assert "names no files" in str(error)
+
+
+@pytest.mark.parametrize(("pattern", "files"), [("src/**/*.py", 3), ("src/*.py", 1), ("src/**", 3)])
+def test_two_stars_are_any_number_of_folders(project, command, pattern, files):
+    (project / "src/a/b").mkdir(parents=True)
+    for folder in ("src", "src/a", "src/a/b"):
+        (project / folder / "code.py").write_text("first = second = 0")
+    found = command("collisions", project, "--glob", pattern, "--json").stdout
+    assert json.loads(found)["files"] == files
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
