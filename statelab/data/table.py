@@ -1,8 +1,6 @@
 """A table as people save it: its cells, and the numbers in them."""
 
 import csv
-import io
-import itertools
 import math
 import re
 import unicodedata
@@ -18,7 +16,6 @@ from statelab.launch.errors import InputError
 MAX_BYTES = 30_000_000
 MAX_LINES = 400_000
 MISSING = frozenset(["", "-", "na", "n/a", "#n/a", "nan", "null", "none"])
-_SAMPLED_LINES = 100
 _GROUPING = {".": ", '’", ",": ". '’"}  # what may part thousands, for each decimal mark
 _NUMBER = {
     mark: re.compile(
@@ -48,11 +45,9 @@ def read_lines(path: epath.Path) -> tuple[list[Line], str]:
     # Normalising would turn 10² into 102; with a caret it is refused as no number.
     text = re.sub(r"(?<=\d)(?=[⁰¹²³⁴⁵⁶⁷⁸⁹⁻])", "^", text)
     text = unicodedata.normalize("NFKC", text).replace("−", "-")
-    if text.count("\n") > MAX_LINES:
+    if len(lines := [line.strip(" ") + "\n" for line in text.split("\n")]) > MAX_LINES + 1:
         raise InputError(f"{path} is longer than the limit of {MAX_LINES:,} lines")
-    lines = [line.strip(" \n") + "\n" for line in io.StringIO(text, newline=None)]
-    sample = itertools.islice((line[:2000] for line in lines if line.strip()), _SAMPLED_LINES)
-    unpadded = re.sub(r" *([,;\t|]) *", r"\1", "".join(sample))
+    unpadded = re.sub(r" *([,;\t|]) *", r"\1", "".join(line[:2000] for line in lines[:100]))
     dialect = clevercsv.Detector().detect(unpadded, delimiters=",;\t| ")
     if dialect is None or not dialect.delimiter:
         raise InputError(f"{path} has no columns parted by commas, semicolons, tabs or spaces")
@@ -64,41 +59,37 @@ def read_lines(path: epath.Path) -> tuple[list[Line], str]:
     return [line for line in found if any(line.cells)], dialect.delimiter
 
 
-def number(cell: str, mark: str) -> float | None:
+def number(cell: str, mark: str) -> float:
+    """NaN for a cell that is no number with this decimal mark."""
     if not (match := _NUMBER[mark].fullmatch(cell)):
-        return None
+        return math.nan
     sign, whole, fraction, exponent, percent = match.groups("")
     value = float(f"{sign}0{''.join(filter(str.isdigit, whole))}.{fraction}{exponent}")
     return value / 100 if percent else value
 
 
 def is_number(cell: str) -> bool:
-    return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
+    return any(math.isfinite(number(cell, mark)) for mark in ".,")
 
 
 def numbers(cells: Sequence[tuple[int, str]], separator: str, mark: str | None) -> list[float]:
     """Read (line, cell) pairs with one decimal mark: the only one that fits, or the usual one."""
-    for line, cell in cells:
+    marks, readings, unread = mark or (",." if separator == ";" else ".,"), [], []
+    for each in marks:
+        values = [number(cell, each) for _, cell in cells]
+        if all(map(math.isfinite, values)):
+            readings.append(values)
+            continue
+        line, cell = next(at for at, v in zip(cells, values, strict=True) if not math.isfinite(v))
+        unread.append(f"{cell!r} on line {line}")
         if not is_number(cell):
             raise InputError(f"line {line}: {cell!r} is not a finite number")
-    readings = {m: [number(cell, m) for _, cell in cells] for m in mark or ".,"}
-    fitting = {m: values for m, values in readings.items() if None not in values}
-    if not fitting:
-        unread = (cells[values.index(None)] for values in readings.values())
-        where = " and ".join(f"{cell!r} on line {line}" for line, cell in unread)
-        raise InputError(
-            f"{where} cannot be read with {f'--decimal {mark}' if mark else 'one decimal mark'}"
-        )
-    usual = "," if separator == ";" else "."
-    if len(fitting) == 2 and not any(usual in cell for _, cell in cells):
-        for (line, cell), point, comma in zip(cells, *fitting.values(), strict=True):
-            if point != comma:
-                raise InputError(
-                    f"line {line}: {cell!r} could be {point:g} or {comma:g}; "
-                    "give --decimal . or --decimal ,"
-                )
-    values = fitting.get(usual) or next(iter(fitting.values()))
-    for (line, cell), value in zip(cells, values, strict=True):
-        if value is None or math.isinf(value):
-            raise InputError(f"line {line}: {cell!r} is not a finite number")
-    return values  # type: ignore[return-value]
+    if not readings:
+        how = f"--decimal {mark}" if mark else "one decimal mark"
+        raise InputError(f"{' and '.join(unread)} cannot be read with {how}")
+    if not any(marks[0] in cell for _, cell in cells):
+        for (line, cell), usual, other in zip(cells, readings[0], readings[-1], strict=True):
+            if usual != other:
+                fix = "give --decimal . or --decimal ,"
+                raise InputError(f"line {line}: {cell!r} could be {usual:g} or {other:g}; {fix}")
+    return readings[0]

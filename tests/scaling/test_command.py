@@ -50,6 +50,9 @@ def test_a_table_gives_its_law(run):
         f"Größe, März 2026;\n\n{GERMAN}".encode("cp1252"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", " , "),
+        GERMAN.replace(";", ";   "),
+        CLEAN.replace(",", " | "),
         "Results; run 7\nExported,2026-01-02\nWindow,1,1233\n\n" + CLEAN,
         CLEAN.replace("\n", "\n\n").replace("\n5,", "\n,\n5,"),
         CLEAN.replace("depth,value", " DEPTH , Value (points)"),
@@ -89,7 +92,7 @@ def test_lines_that_are_left_out_are_named(run):
     ("content", "options", "message"),
     [
         ("depth\tvalue\n1\t900\n2\t1,200\n", [], "line 3: '1,200' could be 1200 or 1.2"),
-        ("depth;value\n1;0,5\n2;0.7\n", [], "'0,5' on line 2 and '0.7' on line 3"),
+        ("depth;value\n1;0,5\n2;0.7\n", [], "'0.7' on line 3 and '0,5' on line 2"),
         (CLEAN + "2000,7,5\n", [], "line 26 has more cells"),
         (CLEAN + "2000,about 7\n", [], "line 26: 'about 7' is not a finite number"),
         (CLEAN + "2000,1e999\n", [], "line 26: '1e999' is not a finite number"),
@@ -104,7 +107,9 @@ def test_lines_that_are_left_out_are_named(run):
         ("depth,value\n1,2\n2,3\n3,5\n", [], "too few points"),
         (CLEAN, ["--seal-before", "2"], "before depth 2: too few points"),
         (CLEAN, ["--family", "power"], "needs --seal-before"),
-        (CLEAN + "0,1\n", ["--seal-before", "50", "--family", "power"], "has depth 0"),
+        (CLEAN + "-1,1\n", ["--seal-before", "50", "--family", "power"], "has depth -1"),
+        (CLEAN, ["--ignore", "colour"], "unknown column 'colour'"),
+        ("depth,value,K,k\n1,2,3,4\n", ["--group", "k (x)"], "'K' and 'k' could each be"),
         (CLEAN, ["--gamma", "1", "0.5", "2"], "γ must lie in"),
         (CLEAN, ["--gamma", "0.5", "0.4", "0.6", "--observable", "error"], "needs a capability"),
         (b"PK\3\4" + bytes(range(256)), [], "is not text"),
@@ -148,6 +153,108 @@ def test_tidy_results_split_by_conditions_but_not_by_labels_of_depth(run):
     table = "arm,seed,K,metric,value,h,residue,read\nncr,0,8,parameters,9,,,\n" + "".join(lines)
     assert [c["group"] for c in run(table)["curves"]] == ["arm=ncr, K=12", "arm=ncr, K=8"]
     assert [c["rows"] for c in run(table, "--y", "seconds")["curves"]] == [24] * 4
+
+
+STEPS = range(1, 13)
+LAWS = {"loss": lambda step: 8 * step**-0.5, "accuracy": lambda step: 0.1 * step**0.3}
+
+
+def logged(header, loss, accuracy, steps=(STEPS, STEPS)):
+    """Both laws in one table, with these labels before each one's step and value."""
+    parts = zip((loss, accuracy), LAWS.values(), steps, strict=True)
+    rows = (f"{label},{step},{law(step)}\n" for label, law, at in parts for step in at)
+    return f"{header},step,value\n" + "".join(rows)
+
+
+def exponents(found):
+    return {
+        curve["group"]: round(fit["parameters"]["alpha"]["value"], 6)
+        for curve in found["curves"]
+        for fit in curve["ranking"]
+        if fit["family"] == "power"
+    }
+
+
+def test_tensorboards_tags_are_curves_with_their_own_observables(run):
+    table = logged("run,tag", "train,loss", "train,accuracy")
+    found = run(table)
+    assert exponents(found) == {"tag=accuracy": 0.3, "tag=loss": -0.5}
+    accuracy, loss = found["curves"]
+    assert "coupling" in accuracy and "suppression" not in accuracy and "coupling" not in loss
+    assert loss["suppression"]["regression"] == pytest.approx(0.5)
+    assert exponents(run(table, "--y", "loss")) == {"tag=loss": -0.5}
+
+
+@pytest.mark.parametrize("steps", [(STEPS, STEPS), (STEPS, range(13, 25))], ids=["same", "later"])
+@pytest.mark.parametrize(
+    ("header", "first", "second", "groups"),
+    [
+        ("colour", "red", "blue", ["colour=red", "colour=blue"]),
+        ("lr", "0.1", "0.01", ["lr=0.1", "lr=0.01"]),
+        ("", "a", "b", ["=a", "=b"]),
+        ("change", "", "wider", ["change=", "change=wider"]),
+        ("model", "K", "k", ["model=K", "model=k"]),
+        ("K,k", "8,1", "8,2", ["k=1", "k=2"]),
+        ("arm,model", "a,x", "a,y", ["arm=a, model=x", "arm=a, model=y"]),
+        ("seed,K", "0,8", "1,16", ["K=8", "K=16"]),
+        ("run", "train", "eval", ["run=train", "run=eval"]),
+        ("run", "lr3/seed0", "lr4/seed1", ["run=lr3/seed0", "run=lr4/seed1"]),
+    ],
+)
+def test_any_column_of_labels_tells_curves_apart(run, header, first, second, groups, steps):
+    found = run(logged(header, first, second, steps))
+    assert exponents(found) == dict(zip(groups, (-0.5, 0.3), strict=True))
+
+
+def test_options_name_columns_by_their_case_and_hide_no_other(run):
+    table = logged("K,k", "8,1", "8,2")
+    assert exponents(run(table, "--group", "K")) == {"K=8, k=1": -0.5, "K=8, k=2": 0.3}
+    for option, seeds in {"--seed": 2, "--ignore": 1}.items():
+        assert [(c["rows"], c["seeds"]) for c in run(table, option, "k")["curves"]] == [(24, seeds)]
+    metrics = logged("metric", "K", "k")
+    assert [exponents(run(metrics, "--y", name)) for name in "Kk"] == [{"": -0.5}, {"": 0.3}]
+
+
+def test_curves_that_differ_in_case_have_their_own_forecasts(run):
+    found = run(logged("model", "K", "k"), "--seal-before", "9")["curves"]
+    assert [c["forecast"]["predicted"] for c in found] == pytest.approx([-0.5, 0.3])
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [("run", "{}"), ("Run", "run_{}"), ("run", "net/seed{}"), ("trial", "t{}"), ("rng_seed", "{}")],
+)
+def test_seeds_are_pooled(run, name, label):
+    rows = (f"{label.format(i % 2)},{row}" for i, row in enumerate(ROWS))
+    (found,) = run(f"{name},depth,value\n" + "".join(rows))["curves"]
+    assert (found["rows"], found["seeds"]) == (24, 2)
+
+
+def test_clocks_measurements_and_remarks_split_nothing(run):
+    rows = (
+        f"{1.7e9 + i},{i // 6},{min(i // 2, 3)},{'restart' * (i == 5)},{row}"
+        for i, row in enumerate(ROWS)
+    )
+    found = run("wall_time,epoch,norm,note,depth,value\n" + "".join(rows))
+    assert found["curves"] == run(CLEAN)["curves"]
+    assert found["notes"] == ["Columns not used: wall_time, epoch, norm, note."]
+
+
+@pytest.mark.parametrize("start", ["11.2", "0", "inf"])
+def test_a_curve_from_step_0_keeps_its_power_law(run, start):
+    table = f"step,loss\n0,{start}\n" + "".join(f"{s},{LAWS['loss'](s)}\n" for s in STEPS)
+    found = run(table)
+    assert exponents(found) == {"": -0.5}
+    assert found["curves"][0]["suppression"]["regression"] == pytest.approx(0.5)
+    said = "no value: line 2" if start == "inf" else "Left out: step 0, where"
+    assert said in run(table, "--no-plot", as_json=False)
+
+
+def test_step_0_is_left_out_of_a_forecast_but_sealed(run):
+    (found,) = run(CLEAN + "0,1\n", "--seal-before", "50")["curves"]
+    assert found["forecast"]["label"] == "supported"
+    with pytest.raises(SealError, match="other rows"):
+        run(CLEAN + "0,2\n", "--seal-before", "50")
 
 
 def test_three_error_rates_give_the_published_exponents_and_no_beta(run):

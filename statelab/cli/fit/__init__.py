@@ -11,9 +11,10 @@ from statelab.launch.errors import InputError
 @click.command()
 @click.argument("file")
 @click.option("--x", metavar="COLUMN", help="The depths. By default found by name or place.")
-@click.option("--y", metavar="COLUMN", help="The values or, in a workdir, the metric.")
+@click.option("--y", metavar="COLUMN", help="The values or, in a long table, the metric or tag.")
 @click.option("--seed", metavar="COLUMN", help="Repeats of one curve, each resampled whole.")
-@click.option("--group", metavar="COLUMN", help="Separate curves, each fitted on its own.")
+@click.option("--group", metavar="COLUMN", help="Separate curves, besides those that are found.")
+@click.option("--ignore", metavar="COLUMN", multiple=True, help="Never split by it. May repeat.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="Where the file leaves it open.")
 @click.option("--complement", is_flag=True, help="Fit 1 − value: the error, from an accuracy.")
 @click.option(

@@ -3,27 +3,26 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Sequence
+import statistics
 
 import numpy as np
 from etils import epath
 
 from ncr.scaling.curve import CannotFit, Curve, listed
-from statelab.data.table import MISSING, Line, is_number, numbers, read_lines
+from statelab.data.table import MISSING, Line, is_number, number, numbers, read_lines
 from statelab.launch.errors import InputError, require_known
 from statelab.launch.workdir.store import Workdir
 
 MAX_ROWS = 100_000
 MAX_CURVES = 50
-HEADER_WITHIN = 200  # lines
-SUMMARIES = ("total", "sum", "mean", "average", "median")
+SUMMARIES = "total|sum|mean|average|median"
 # The names that give a column its role when no option does, the surest first.
 NAMES = {
-    "x": ("depth", "h r x depths step steps iteration iterations passes layers tokens"),
-    "y": ("value", "u y values capability accuracy score performance error errors loss"),
-    "seed": ("seed", "run trial repeat replicate rep"),
-    "group": ("group", "arm model method series"),
+    "x": ("depth", "h|r|x|depths|steps?|iterations?|passes|layers|tokens"),
+    "y": ("value", "u|y|values|capability|accuracy|score|performance|errors?|loss"),
 }
+SEEDS = r"(.*\W)?seed( id)?|run|trial|repeat|replicate|rep"
+GROUPS = "group|arm|model|method|series|tag"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +30,7 @@ class Source:
     x: str
     y: str
     curves: dict[str, Curve]  # by group; the one curve of a table without groups is ""
+    quantities: dict[str, str]  # what each curve's values measure
     notes: list[str]  # on what was assumed or left out
     stem: epath.Path  # what is written beside the source begins with this
 
@@ -46,36 +46,25 @@ def read_curves(file: str, wanted: dict[str, str | None], decimal: str | None) -
         raise InputError(f"there is no file {file}")
     lines, separator = read_lines(path)
     header, body, notes = _split(lines, wanted["x"])
-    tidy = {"metric", "value"} <= set(map(_key, header))
-    columns = _columns(header, body, wanted | {"y": "value"} if tidy else wanted)
-    x, y, stem = columns["x"], columns["y"], path.parent / path.stem
-    name, groups = header[y], [columns["group"]] if "group" in columns else []
-    if (
-        groups
-        and not wanted.get("group")
-        and len({_label(b, groups[0]) for b in body}) == len(body)
-    ):
-        groups = []  # it only names the rows, as in a table with one model of each depth
-    if tidy:
-        groups = [columns["group"]] if "group" in columns else []
-        name, body = _of_metric(header, body, x, wanted["y"], notes)
-        groups = groups if wanted["group"] else _conditions(header, body, columns)
+    # A long table has a line for each measurement, and a column that says of what.
+    metric = None if _key(wanted.get("y") or "") == "value" else wanted.get("y")
+    tags = [] if metric in header else _named(header, "tag")
+    long = _named(header, "value") and (_named(header, "metric") or tags)
+    columns = _columns(header, body, wanted | {"y": "value"} if long else wanted)
+    x, y, name, stem = columns["x"], columns["y"], header[columns["y"]], path.parent / path.stem
+    if long and (metric or _named(header, "metric")):
+        name, body = _of_metric(header, body, x, long[0], metric, notes)
         stem = path.parent / f"{path.stem}.{re.sub(r'[^0-9A-Za-z_.@-]', '_', name)}"
-
     body = _measured(header, body, columns, notes)
     cells = [(line.number, line.cells[column]) for line in body for column in (x, y)]
     depths, values = np.reshape(numbers(cells, separator, decimal), (-1, 2)).T
-    seeds = np.array([_label(line, columns.get("seed")) for line in body])
-    unused = [header[i] for i in range(len(header)) if header[i] and i not in columns.values()]
-    if unused and not tidy:
-        notes.append(f"Columns not used: {', '.join(unused)}.")
-    curves = {}
-    for group, rows in _groups(header, body, groups).items():
-        try:
-            curves[group] = Curve.of(depths[rows], values[rows], seeds[rows])
-        except CannotFit as reason:
-            raise InputError(str(reason)) from reason
-    return Source(header[x], name, curves, notes, stem)
+    seeds, groups = _groups(header, body, columns, depths.tolist(), notes)
+    try:
+        curves = {g: Curve.of(depths[at], values[at], seeds[at]) for g, at in groups.items()}
+    except CannotFit as reason:
+        raise InputError(str(reason)) from reason
+    quantities = {g: body[at[0]].cell(long[0]) if long else name for g, at in groups.items()}
+    return Source(header[x], name, curves, quantities, notes, stem)
 
 
 def _key(name: str) -> str:
@@ -83,43 +72,46 @@ def _key(name: str) -> str:
     return " ".join(re.sub(r"[(\[].*|^#|_", " ", name.casefold()).split())
 
 
-def _label(line: Line, column: int | None) -> str:
-    return "" if column is None else line.cell(column).casefold()
+def _named(header: list[str], pattern: str) -> list[int]:
+    return [i for i, name in enumerate(header) if re.fullmatch(pattern, _key(name))]
+
+
+def _spelled(name: str, among: list[str]) -> list[int]:
+    """The exact spelling wins, since K and k may both be there."""
+    return [i for i, text in enumerate(among) if text == name] or (
+        [i for i, text in enumerate(among) if text.casefold() == name.casefold()]
+        or _named(among, re.escape(_key(name)))
+    )
 
 
 def _split(lines: list[Line], x: str | None) -> tuple[list[str], list[Line], list[str]]:
     """The header, the lines below it, and notes. Whatever stands above the header is a title."""
-    known = {role: set(" ".join(names).split()) for role, names in NAMES.items()}
-    known["x"] = {_key(x)} if x else known["x"]
-    numeric = [sum(map(is_number, line.cells)) for line in lines[:HEADER_WITHIN]]
-    data = [i for i, count in enumerate(numeric) if count >= 2]
-    if not data:
+    depth = re.escape(_key(x)) if x else "|".join(NAMES["x"])
+    numeric = [sum(map(is_number, line.cells)) for line in lines[:200]]
+    if not (data := [i for i, count in enumerate(numeric) if count >= 2]):
         raise InputError("the table has no line with both a depth and a value")
 
-    def likeness(i: int) -> tuple[bool, bool, bool, int, int]:
-        keys = set(map(_key, lines[i].cells))
-        roles = sum(bool(keys & names) for names in known.values())
-        return bool(keys & known["x"]), i < data[0], not numeric[i], roles, i if i < data[0] else -i
+    def likeness(i: int) -> tuple[bool, ...]:
+        value = _named(lines[i].cells, "|".join(NAMES["y"]))
+        return bool(_named(lines[i].cells, depth)), i < data[0], not numeric[i], bool(value)
 
     # A header may name columns by numbers, such as years, if it also names the depth.
     worded = [i for i in range(data[-1]) if not numeric[i] or likeness(i)[0]]
-    worded = [i for i in worded if sum(map(bool, lines[i].cells)) >= 2]
-    at = max(worded, key=likeness, default=None)
-    if at is None or not any(likeness(at)[:2]):
+    worded = [i for i in worded if sum(map(bool, lines[i].cells)) >= 2 and any(likeness(i)[:2])]
+    if not worded:
         header = [f"column {i + 1}" for i in range(len(lines[data[0]].cells))]
         return header, lines, ["The table has no header."]
+    at = max(worded, key=lambda i: (likeness(i), i if i < data[0] else -i))
     header, skipped = lines[at].cells, [lines[i].number for i in data if i < at]
     notes = [f"Left out, above the header: line {listed(skipped)}."] if skipped else []
     return header[1:] if header[0] == "#" else header, lines[at + 1 :], notes
 
 
 def _columns(header: list[str], body: list[Line], wanted: dict[str, str | None]) -> dict[str, int]:
-    keys = [_key(name) for name in header]
     columns: dict[str, int] = {}
 
-    def choose(role: str, names: Sequence[str], among: Sequence[str] = keys) -> None:
-        found = [i for i, key in enumerate(among) if key in names and i not in columns.values()]
-        if role in columns or not found:
+    def choose(role: str, found: list[int]) -> None:
+        if role in columns or not (found := [i for i in found if i not in columns.values()]):
             return
         if len(found) > 1:
             options = " and ".join(repr(header[i]) for i in found)
@@ -128,22 +120,20 @@ def _columns(header: list[str], body: list[Line], wanted: dict[str, str | None])
 
     for role, name in wanted.items():
         if name is not None:
-            choose(role, [name.casefold()], [text.casefold() for text in header])
-            choose(role, [_key(name)])
-            if role not in columns and _key(name) not in keys:
-                require_known("column", name, [text for text in header if text])
+            if not (found := _spelled(name, header)):
+                require_known("column", name, list(filter(None, header)))
+            choose(role, found)
             if role not in columns:
                 raise InputError(f"the column {name!r} is given two roles")
-    if "y" not in columns and "error" in keys and set(keys) & set(SUMMARIES):
+    if "y" not in columns and _named(header, "error") and _named(header, SUMMARIES):
         raise InputError("'error' could be the value, or the uncertainty of a mean; give --y")
-    for role, (surest, others) in NAMES.items():
-        choose(role, [surest])
-        choose(role, others.split())
-
-    free = [i for i in range(len(header)) if i not in columns.values() and header[i]]
+    for role, patterns in NAMES.items():
+        for pattern in patterns:
+            choose(role, _named(header, pattern))
+    taken = [*columns.values(), *_named(header, f"{SEEDS}|{GROUPS}")]
+    free = [i for i, name in enumerate(header) if name and i not in taken]
     free = [i for i in free if any(is_number(line.cell(i)) for line in body)]
-    lacking = [role for role in ("x", "y") if role not in columns]
-    if lacking and len(free) != len(lacking):
+    if (lacking := [role for role in NAMES if role not in columns]) and len(free) != len(lacking):
         raise InputError(
             f"cannot tell which column holds the {'depth' if 'x' in lacking else 'value'}; "
             f"give --{' and --'.join(lacking)}, from: {', '.join(filter(None, header))}"
@@ -152,39 +142,15 @@ def _columns(header: list[str], body: list[Line], wanted: dict[str, str | None])
 
 
 def _of_metric(
-    header: list[str], body: list[Line], x: int, wanted: str | None, notes: list[str]
+    header: list[str], body: list[Line], x: int, column: int, wanted: str | None, notes: list[str]
 ) -> tuple[str, list[Line]]:
-    """The lines of one metric, in a table with a line for each measurement."""
-    column = [_key(name) for name in header].index("metric")
-    metrics = list(dict.fromkeys(line.cell(column) for line in body if line.cell(x)))
-    if not metrics:
+    if not (metrics := list(dict.fromkeys(line.cell(column) for line in body if line.cell(x)))):
         raise InputError(f"no metric is measured against {header[x]}")
-    if wanted is None or wanted.casefold() == "value":
-        wanted = metrics[0]
-        if len(metrics) > 1:
-            notes.append(f"Other metrics, for --y: {', '.join(metrics[1:])}.")
-    wanted = next((name for name in metrics if name.casefold() == wanted.casefold()), wanted)
-    require_known(f"metric against {header[x]}:", wanted, metrics)
-    return wanted, [line for line in body if line.cell(column) == wanted]
-
-
-def _conditions(header: list[str], body: list[Line], columns: dict[str, int]) -> list[int]:
-    """The columns that tell curves apart: those before `metric`, and later ones where needed.
-
-    A later column may only describe the depth, as NCR's `residue` does.
-    """
-    point = [columns[role] for role in ("x", "seed") if role in columns]
-    metric = [_key(name) for name in header].index("metric")
-
-    def count(among: list[int]) -> int:
-        return len({tuple(map(line.cell, among)) for line in body})
-
-    chosen = [columns["group"]] if "group" in columns else []
-    for i in range(len(header)):
-        beside = chosen if i < metric else chosen + point
-        if i not in (*columns.values(), metric) and count([*beside, i]) > count(beside):
-            chosen.append(i)
-    return chosen
+    if wanted is None and len(metrics) > 1:
+        notes.append(f"Other metrics, for --y: {', '.join(metrics[1:])}.")
+    if len(found := _spelled(wanted or metrics[0], metrics)) != 1:
+        require_known(f"metric against {header[x]}:", wanted or "", metrics)
+    return metrics[found[0]], [line for line in body if line.cell(column) == metrics[found[0]]]
 
 
 def _measured(
@@ -195,26 +161,23 @@ def _measured(
         raise InputError(f"the table has {len(body):,} rows; the limit is {MAX_ROWS:,}")
     x, y, left_out = columns["x"], columns["y"], collections.defaultdict(list)
     kept: list[Line] = []
+    asides = [re.match(f"#|({SUMMARIES})$", line.cells[0].casefold()) for line in body]
     # A first column of "#1, #2" or "mean, mean" labels the rows; it marks no comment or summary.
-    labels = all(line.cells[0].startswith("#") or _label(line, 0) in SUMMARIES for line in body)
-    for line in body:
+    labels = all(asides) or 0 in (columns.get("group"), *_named(header, GROUPS))
+    for line, aside in zip(body, asides, strict=True):
         depth, value = (line.cell(column).casefold() for column in (x, y))
         if kept and (depth, value) == (header[x].casefold(), header[y].casefold()):
-            raise InputError(
-                f"line {line.number} repeats the header; remove it if this is one curve, or tell "
-                "the curves apart by a column for --group"
-            )
-        comment = line.cells[0].startswith("#") and not labels
-        if comment or not re.match(r"[+-]?([.,]?\d|inf$)", depth):
+            raise InputError(f"line {line.number} repeats the header; remove it, or add a group")
+        if not re.match(r"[+-]?([.,]?\d|inf$)", depth):
             left_out["no depth"].append(line.number)
-        elif not labels and columns.get("group") != 0 and _label(line, 0) in SUMMARIES:
-            left_out["a summary of other lines"].append(line.number)
+        elif aside and not (labels if aside[1] else all(asides)):
+            left_out["a comment or a summary"].append(line.number)
         elif any(line.cells[len(header) :]):
             raise InputError(
                 f"line {line.number} has more cells than the header's {len(header)}; "
                 "decimal commas need semicolons or tabs between the columns"
             )
-        elif value in MISSING:
+        elif value in MISSING or (value == "inf" and number(depth, ".") == 0):
             left_out["no value"].append(line.number)
         else:
             kept.append(line)
@@ -224,18 +187,57 @@ def _measured(
     return kept
 
 
-def _groups(header: list[str], body: list[Line], columns: list[int]) -> dict[str, list[int]]:
-    """Each group's name and rows, in order of name."""
+def _groups(
+    header: list[str], body: list[Line], roles: dict[str, int], depths: list, notes: list[str]
+) -> tuple[np.ndarray, dict[str, list[int]]]:
+    """Each row's seed, and each curve's name and rows, in order of name."""
+    free = {i: [b.cell(i) for b in body] for i in range(len(header)) if i not in roles.values()}
+    seed = roles.get("seed")
+    for i in sorted(_named(header, SEEDS), key=lambda i: "seed" not in _key(header[i])):
+        # Runs are repeats if only a counter differs, unlike `train` and `eval`, or `lr3` and `lr4`.
+        kinds = {re.sub(r"(?i)(^|seed|run)[ _=#-]*\d+(?![.\d])", "", c) for c in free.get(i, ())}
+        if i in free and (len(kinds) == 1 or _key(header[i]) != "run"):
+            seed = i if seed is None else seed
+            del free[i]
+    seeds = ["" if seed is None else line.cell(seed) for line in body]
+    apart, named = [roles["group"]] if "group" in roles else [], _named(header, GROUPS)
+    # These may only describe the depth, as NCR's `residue` does after a workdir's `metric`.
+    clocks = _named(header, ".*(epochs?|time|timestamp|date)")
+    if workdir := {"arm", "seed", "metric"} <= set(header):
+        clocks += range(header.index("metric"), len(header))
+
+    def names(columns: list[int]) -> list[str]:
+        return [", ".join(f"{header[i]}={line.cell(i)}" for i in columns) for line in body]
+
+    curves = names(apart)
+    for i in sorted(free, key=lambda i: (i not in named, i in clocks)):
+        if _tells_apart(free[i], curves, depths, seeds, i in named, i in clocks):
+            curves = names(apart := [*apart, i])
     rows = collections.defaultdict(list)
-    for row, line in enumerate(body):
-        rows[tuple(_label(line, column) for column in columns)].append(row)
+    for row, name in enumerate(curves):
+        rows[name].append(row)
+    told = f"{len(rows)} curves, by {', '.join(header[i] for i in apart)}; --seed or --ignore pools"
     if len(rows) > MAX_CURVES:
-        raise InputError(
-            f"{', '.join(header[i] for i in columns)} makes {len(rows)} curves, and the limit is "
-            f"{MAX_CURVES}; if they are repeats of one, name the column with --seed"
-        )
+        raise InputError(f"the limit is {MAX_CURVES} curves, and the table has {told} a column")
+    if len(rows) > 1 and not workdir:
+        notes.append(f"{told} a column.")
+    if not workdir and (unused := [header[i] for i in free if header[i] and i not in apart]):
+        notes.append(f"Columns not used: {', '.join(unused)}.")
+    return np.array(seeds), dict(sorted(rows.items()))
 
-    def name(line: Line) -> str:
-        return ", ".join(f"{header[i]}={line.cell(i)}" for i in columns)
 
-    return {name(body[found[0]]): found for _, found in sorted(rows.items())}
+def _tells_apart(
+    cells: list[str], curves: list[str], depths: list, seeds: list[str], named: bool, clock: bool
+) -> bool:
+    """A curve's label recurs at several depths. A row's id or a second measurement does not."""
+    labels = list(zip(curves, cells, strict=True))
+    spans = collections.Counter(label for label, _ in set(zip(labels, depths, strict=True)))
+    reach, varies = [spans[label] for label in labels if label[1]], len(spans) > len(set(curves))
+    if named:
+        return max(reach, default=0) > 1 and (varies or not curves[0])
+    if not varies or statistics.median(reach) < 2:
+        return False
+    before, after = (len(set(zip(by, depths, seeds, strict=True))) for by in (curves, labels))
+    # A rounded measurement recurs too, but some of its values are rare.
+    steady = min(reach) >= 3 or not any(re.match(r"-?\d", cell) for cell in cells)
+    return after > before or (steady and not clock)

@@ -24,7 +24,7 @@ def find(
             return None
 
     found: dict[str, Any] = {"rows": len(curve), "depths": len(curve.distinct)}
-    found["seeds"] = len(set(curve.seeds))
+    found |= {"seeds": len(set(curve.seeds)), "observable": observable}
     if ranking:
         reasons |= ranking.refused
         attempt("multiplicative errors", curve.require_positive_values)

@@ -23,13 +23,12 @@ def sealed_forecasts(
 
     `asked` has the `family`, `errors` and `tolerance`, where the user gave them.
     """
-    groups = {
-        name.casefold(): [[name.casefold()], curve.depths, curve.values]
-        for name, curve in early.items()
-    }
+    # A seal outlives a change of letter case, unless the case is what tells two curves apart.
+    key = str.casefold if len(set(map(str.casefold, early))) == len(early) else str
+    groups = {key(name): [[key(name)], curve.depths, curve.values] for name, curve in early.items()}
     subject, new = seals.fingerprint([before, groups]), not path.exists()
     if new:
-        made = {name.casefold(): _forecast(name, r, asked) for name, r in rankings.items()}
+        made = {key(name): _forecast(name, r, asked) for name, r in rankings.items()}
         seals.seal(path, {"before": before, "forecasts": made}, subject)
     sealed, content = seals.unseal(path), read_json(path)
     if content["subject"] != subject:
@@ -38,9 +37,9 @@ def sealed_forecasts(
             "restore them, or start another --seal"
         )
     forecasts = {
-        name: Forecast(**sealed["forecasts"][name.casefold()])
+        name: Forecast(**sealed["forecasts"][key(name)])
         for name in early
-        if name.casefold() in sealed["forecasts"]
+        if key(name) in sealed["forecasts"]
     }
     for forecast in forecasts.values():
         for option, value in asked.items():

@@ -18,6 +18,7 @@ from statelab.launch.errors import InputError, require_known
 
 def run(
     file: str,
+    ignore: tuple[str, ...],
     decimal: str | None,
     complement: bool,
     observable: str | None,
@@ -34,13 +35,13 @@ def run(
 ) -> None:
     if family is not None:
         require_known("family", family, FAMILIES)
-    source = read_curves(file, columns, decimal)
-    named_error = re.search(
-        r"(?<![a-z])(err|errors?|loss|r?mse|mae|perplexity)(?![a-z])", source.y.casefold()
-    )
-    observable = observable or ("error" if bool(named_error) != complement else "capability")
-    source = _complement(source) if complement else source
-    leverage = _leverage(gamma, observable)
+    source = read_curves(file, columns | {f"ignore {name}": name for name in ignore}, decimal)
+    observables = {
+        g: observable or _observable(q, complement) for g, q in source.quantities.items()
+    }
+    whole = _complement(source) if complement else source
+    source = _after_zero(whole)
+    leverage = _leverage(gamma, set(observables.values()))
     figure = None if no_plot else epath.Path(plot or f"{source.stem}.fit.png").expanduser()
     if figure:
         from statelab.cli.fit import drawing  # Matplotlib is slow to import
@@ -57,7 +58,7 @@ def run(
             rankings[group] = rank(curve, errors)
         except CannotFit as reason:
             refusal = {"ranking": str(reason)}
-        found[group] = findings.find(curve, rankings.get(group), observable, leverage)
+        found[group] = findings.find(curve, rankings.get(group), observables[group], leverage)
         found[group]["not_computed"] |= refusal
     if not rankings and (
         seal_before is not None or not any(f.get("suppression") for f in found.values())
@@ -73,7 +74,8 @@ def run(
     if seal_before is not None:
         path = epath.Path(seal or f"{source.stem}.seal-{seal_before:g}.json").expanduser()
         asked = {"family": family, "errors": errors, "tolerance": tolerance}
-        forecasts, account = sealed_forecasts(path, seal_before, fitted, rankings, asked)
+        early = {group: c.where(c.depths < seal_before) for group, c in whole.curves.items()}
+        forecasts, account = sealed_forecasts(path, seal_before, early, rankings, asked)
         for group, forecast in forecasts.items():
             curve = source.curves[group]
             score = forecast.score(curve.where(curve.depths >= seal_before))._asdict()
@@ -86,7 +88,7 @@ def run(
         {
             "x": source.x,
             "y": source.y,
-            "observable": observable,
+            "observable": " and ".join(sorted(set(observables.values()))),
             "notes": source.notes,
             "curves": [{"group": group} | of_group for group, of_group in found.items()],
             "seal": account,
@@ -95,6 +97,24 @@ def run(
     )
     if figure:  # last, so that a folder that cannot be written costs only the figure
         drawing.draw(figure, source, rankings, forecasts)
+
+
+def _observable(quantity: str, complement: bool) -> str:
+    error = re.search(
+        r"(?<![a-z])(err|errors?|loss|r?mse|mae|perplexity)(?![a-z])", quantity.lower()
+    )
+    return "error" if bool(error) != complement else "capability"
+
+
+def _after_zero(source: Source) -> Source:
+    """A power has no value at depth 0, and families compare only on the same rows."""
+    begin = {g: c for g, c in source.curves.items() if c.depths[0] == 0 < c.depths[-1]}
+    if not begin:
+        return source
+    which = "" if len(begin) == len(source.curves) else f" of {'; '.join(begin)}"
+    note = f"Left out: {source.x} 0{which}, where a power law has no value. The rest is fitted."
+    curves = source.curves | {group: c.where(c.depths > 0) for group, c in begin.items()}
+    return dataclasses.replace(source, curves=curves, notes=[*source.notes, note])
 
 
 def _complement(source: Source) -> Source:
@@ -106,10 +126,10 @@ def _complement(source: Source) -> Source:
     return dataclasses.replace(source, y=f"1 − {source.y}", curves=curves, stem=stem)
 
 
-def _leverage(gamma: tuple[float, float, float] | None, observable: str) -> Estimate | None:
+def _leverage(gamma: tuple[float, float, float] | None, observables: set[str]) -> Estimate | None:
     if gamma is None:
         return None
-    if observable == "error":
+    if "capability" not in observables:
         raise InputError("--gamma needs a capability: the ceiling says nothing of an error")
     try:
         conjectures.ceiling(Estimate(*gamma))
