@@ -5,13 +5,16 @@ BIN := .venv/bin
 interpreter = "$$(PYENV_VERSION=$(1) python$(1) -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(1))"
 PYTHON ?= $(call interpreter,$(shell cat .python-version))
 
-.PHONY: run test lint notebooks notebooks-colab results pod
+.PHONY: run test test-slow lint notebooks notebooks-colab results pod
 
 run: .venv/.synced
 	$(BIN)/statelab run ncr $(ARGS)
 
 test: .venv/.torch
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow" $(ARGS)
+
+test-slow: .venv/.torch
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(ARGS)
 
 lint: .venv/.synced
 	$(BIN)/ruff check .

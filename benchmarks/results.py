@@ -5,11 +5,11 @@ python -m benchmarks.results [NAME]...
 Finished seeds under runs/ are not trained again.
 """
 
-import dataclasses
 import re
 import shlex
 import subprocess
 import sys
+import textwrap
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,31 +21,36 @@ import pandas as pd
 import statelab
 from benchmarks.table import line
 from statelab import cli
-from statelab.launch.analysis.report import Report, heading
-from statelab.launch.planning.plan import make_plan
-from statelab.launch.planning.request import Request
+from statelab.cli.options import request_of
+from statelab.launch.analysis.report import Report, heading, outcome, titled
+from statelab.launch.planning.plan import Plan, make_plan
+from statelab.launch.study import preset_settings
 from statelab.launch.workdir.store import Workdir
 
 DOCS = Path(__file__).parents[1] / "docs"
+_KINDS = {"model": "Model", "task": "Task", "train": "Training and supervision"}
 
 
 def entries(docs: Path = DOCS) -> dict[str, dict[str, Any]]:
     return tomllib.loads((docs / "results/runs.toml").read_text())
 
 
-def workdir_of(arguments: str) -> str:
-    given = cli.run.make_context("run", shlex.split(arguments)).params
-    names = (field.name for field in dataclasses.fields(Request))
-    return make_plan(Request(**{name: given[name] for name in names})).workdir
+def plan_of(arguments: str) -> Plan:
+    return make_plan(request_of(cli.run.make_context("run", shlex.split(arguments)).params))
 
 
 def regenerate(name: str, docs: Path = DOCS) -> None:
-    entry, page = entries(docs)[name], docs / "results.md"
-    for arguments in entry["runs"]:  # a process each, so that JAX starts with its best devices
+    runs = entries(docs)[name]["runs"]
+    for arguments in runs:  # a process each, so that JAX starts with its best devices
         command = [sys.executable, "-m", "statelab", "run", *shlex.split(arguments)]
         subprocess.run(command, check=True)
-    workdirs = [workdir_of(arguments) for arguments in entry["runs"]]
-    report = statelab.report(*workdirs, out=f"runs/reports/{name}")
+    workdirs = [plan_of(arguments).workdir for arguments in runs]
+    versions = {Workdir(workdir).manifest().versions["jax"] for workdir in workdirs}
+    rewrite(name, statelab.report(*workdirs, out=f"runs/reports/{name}"), versions, docs)
+
+
+def rewrite(name: str, report: Report, versions: Iterable[str], docs: Path = DOCS) -> None:
+    entry, page = entries(docs)[name], docs / "results.md"
     for ours, drawn in entry.get("figures", {}).items():
         (docs / f"figures/{ours}.png").write_bytes(report.figures[drawn])
 
@@ -54,7 +59,8 @@ def regenerate(name: str, docs: Path = DOCS) -> None:
     kept.dropna(axis=1, how="all").to_csv(table, index=False, float_format="%.8g")
     parts = [
         "\n".join(["```sh", *(f"statelab run {run}" for run in entry["runs"]), "```"]),
-        _method(name, rows, workdirs),
+        _method(name, rows, versions),
+        differences(entry["runs"]),
         _claims(report, entry.get("claims", ".*")),
         *(pivot(pd.read_csv(table), **spec) for spec in entry.get("tables", ())),
     ]
@@ -95,20 +101,46 @@ def pivot(
     return _markdown([title, *map(label, table.columns[len(keys) :])], lines)
 
 
-def _method(name: str, rows: pd.DataFrame, workdirs: Sequence[str]) -> str:
-    versions = {Workdir(workdir).manifest().versions["jax"] for workdir in workdirs}
+def _method(name: str, rows: pd.DataFrame, versions: Iterable[str]) -> str:
     first, last = rows["seed"].min(), rows["seed"].max()
     seeds = f"Seed {first}" if first == last else f"Seeds {first} to {last}"
     return f"{seeds}, JAX {', '.join(sorted(versions))}. [Each seed's rows](results/{name}.csv)."
 
 
+def differences(runs: Sequence[str]) -> str:
+    """How the runs' settings differ from those of the `paper` preset."""
+    plans = list(map(plan_of, runs))
+    paper, lines = preset_settings(plans[0].study, "paper"), []
+    used = [plan.settings | job.entry.point for plan in plans for job in plan.jobs]
+    for key, published in sorted(paper.items()):
+        ours = list(dict.fromkeys(_short(settings[key]) for settings in used))
+        if ours != [_short(published)]:
+            lines.append(
+                [
+                    _KINDS.get(key.partition(".")[0], "Evaluation"),
+                    f"`{key}`",
+                    ", ".join(ours),
+                    _short(published),
+                ]
+            )
+    table = _markdown(["Of", "Setting", "Here", "In `paper`"], sorted(lines))
+    summary = f"Settings that differ from the paper's: {len(lines)}"
+    return f"<details><summary>{summary}</summary>\n\n{table}\n\n</details>" if lines else ""
+
+
+def _short(value: Any) -> str:
+    return (
+        f"{value:.3g}" if isinstance(value, float) else textwrap.shorten(str(value), 60) or "none"
+    )
+
+
 def _claims(report: Report, pattern: str) -> str:
     lines = [
-        [heading(v), v["verdict"], v["detail"], v["published"]]
+        [titled(v), outcome(v), v["detail"], v["published"]]
         for v in report.verdicts
         if re.fullmatch(pattern, heading(v))
     ]
-    return _markdown(["Claim", "Verdict", "Ours", "Published"], lines) if lines else ""
+    return _markdown(["Claim", "Outcome", "Ours", "Published"], lines) if lines else ""
 
 
 def _markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import click
 
+from statelab.cli.words import assignments
 from statelab.launch.planning.request import Request
 from statelab.launch.terminal import print_table
 
@@ -67,7 +68,7 @@ def time_step(request: Request, seeds: int, budget: float) -> Timing:
 def main(
     study: str, overrides: tuple[str, ...], preset: str, arm: str | None, seeds: str, seconds: float
 ) -> None:
-    request = Request(study, preset, arms=arm, overrides=overrides)
+    request = Request(study, preset, arms=[arm] if arm else None, overrides=assignments(overrides))
     # A process for each, because the number of CPU devices is fixed once JAX has started.
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:

@@ -61,8 +61,12 @@ class Probe:
         return float(np.exp(special.entr(sizes / sizes.sum()).sum())) if sizes.any() else 0.0
 
     def predicted_cosines(self, depths: Sequence[int]) -> np.ndarray:
-        """The mean cosine of A^h·a to Π^h·a over an orthonormal basis, ignoring leakage."""
-        basis = np.eye(len(self.A))
+        """The mean cosine of A^h·a to Π^h·a over a basis that Π permutes, ignoring leakage."""
+        # Equal parts of each of Π's eigenvectors make a vector whose orbit is orthonormal.
+        orbit = [np.linalg.eig(self.cycle).eigenvectors.sum(axis=1).real / np.sqrt(len(self.A))]
+        for _ in range(len(self.A) - 1):
+            orbit.append(self.cycle @ orbit[-1])
+        basis = np.array(orbit)
         reads, targets = (float64_read(M, basis, depths) for M in (self.A, self.cycle))
         return np.sum(reads * targets, axis=-1).mean(axis=-1)
 

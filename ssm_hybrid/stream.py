@@ -10,11 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils import epath
 from flax import serialization
 from jax import Array
 from jax.typing import ArrayLike
 
+from ssm_hybrid.access.arrays import sizes_of
 from ssm_hybrid.model import Backbone, States
+from statelab.data.files import write_file
 
 MAX_TOKENS = 2**30  # positions are 32-bit, and a cache's room doubles
 SMALL_BLOCK = 16
@@ -96,9 +99,7 @@ class Stream:
         """Write the state whole or not at all. The parameters are not included."""
         saved = {"owner": self._owner, "position": self.position, "room": self.room}
         saved |= {"logits": self.logits, "states": self.states}
-        unfinished = Path(f"{path}.{os.getpid()}.partial")
-        unfinished.write_bytes(serialization.to_bytes(saved))
-        unfinished.replace(path)
+        write_file(epath.Path(path), serialization.to_bytes(saved))
 
     def restore(self, path: str | os.PathLike) -> None:
         """Go back to a state that was saved with the same model, parameters and batch size."""
@@ -134,7 +135,7 @@ def state_bytes(states: Any) -> dict[str, int]:
     """The bytes of the layers' states, or of their shapes from `jax.eval_shape`, by name."""
     sizes: collections.Counter[str] = collections.Counter()
     for state in states:
-        sizes.update({name: x.size * x.dtype.itemsize for name, x in sorted(state.items())})
+        sizes.update({name: size.bytes for name, size in sizes_of(state).items()})
     return dict(sizes)
 
 

@@ -9,12 +9,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from statelab.launch.analysis.claims import Claim, Vacuous, Verdict
+    from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, median
+    from statelab.launch.analysis.report import Report
     from statelab.launch.analysis.results import Figure
     from statelab.launch.loading import load
     from statelab.launch.recipe import Recipe
     from statelab.launch.reporting import report
     from statelab.launch.running import run
+    from statelab.launch.settings import Setting
     from statelab.launch.studies import studies
     from statelab.launch.study import Cell, Study, Trained
     from statelab.launch.workdir.status import status
@@ -24,11 +26,15 @@ __all__ = [
     "Claim",
     "Figure",
     "Recipe",
+    "Report",
+    "Setting",
     "Study",
     "Trained",
     "Vacuous",
     "Verdict",
+    "by_seed",
     "load",
+    "median",
     "report",
     "run",
     "status",
@@ -37,19 +43,27 @@ __all__ = [
 
 # Names load on first use, so that `statelab --help` does not wait for JAX.
 _HOMES = {
-    "analysis.claims": ("Claim", "Vacuous", "Verdict"),
+    "analysis.claims": ("Claim", "Vacuous", "Verdict", "by_seed", "median"),
+    "analysis.report": ("Report",),
     "analysis.results": ("Figure",),
     "loading": ("load",),
     "recipe": ("Recipe",),
     "reporting": ("report",),
     "running": ("run",),
-    "workdir.status": ("status",),
+    "settings": ("Setting",),
     "studies": ("studies",),
     "study": ("Cell", "Study", "Trained"),
+    "workdir.status": ("status",),
 }
 
 
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("statelab")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"statelab.launch.{module}"), name)

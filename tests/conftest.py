@@ -15,6 +15,23 @@ os.environ.update(BUCKET.environment)
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+# Files of tests that mostly compile, or start processes. `make test-slow` runs them.
+SLOW = {
+    "clusters": "gke rehearsal tpu_vm",
+    "launch": "accelerator_plans gcs memory precision processes provenance train",
+    "memory": "studies",
+    "scaling": "study",
+    "scan": "accelerator_plans accuracy devices transformations",
+    "studies": "ncr sequence",
+    "tests": "install",
+}
+
+
+def pytest_itemcollected(item):
+    if item.path.stem.removeprefix("test_") in SLOW.get(item.path.parent.name, "").split():
+        item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """The tests' runs share one cache, which is not the user's."""

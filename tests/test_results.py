@@ -15,7 +15,7 @@ def test_the_page_shows_the_committed_rows_and_valid_commands(name):
     page, entry = (results.DOCS / "results.md").read_text(), ENTRIES[name]
     (block,) = re.findall(f"(?s)<!-- {name} -->.*?<!-- end -->", page)
     assert re.findall(r"^statelab run (.*)", block, re.MULTILINE) == entry["runs"]
-    assert all(results.workdir_of(run).startswith("runs/") for run in entry["runs"])
+    assert all(results.plan_of(run).workdir.startswith("runs/") for run in entry["runs"])
     rows = pd.read_csv(results.DOCS / f"results/{name}.csv")
     assert all(results.pivot(rows, **spec) in block for spec in entry.get("tables", ()))
 
@@ -39,6 +39,6 @@ def test_regenerating_replaces_one_block_and_writes_its_rows_and_figure(tmp_path
     results.regenerate("built", tmp_path)
     text = page.read_text()
     assert text.startswith("Before\n") and text.endswith("<!-- other -->\n<!-- end -->")
-    assert "| Exact | Supported |" in text and "stale" not in text
+    assert "(Exact) | met (Supported) |" in text and "stale" not in text
     assert pd.read_csv(tmp_path / "results/built.csv")["value"].tolist() == [100, 100]
     assert (tmp_path / "figures/held.png").read_bytes().startswith(b"\x89PNG")

@@ -22,7 +22,7 @@ def trials() -> Iterator[Trial]:
 
 
 def measure(study: str, arm: str, seeds: int) -> Row:
-    timing = time_step(Request(study, "paper", arms=arm), seeds, budget=2.0)
+    timing = time_step(Request(study, "paper", arms=[arm]), seeds, budget=2.0)
     return {
         "mesh": timing.mesh,
         "steps": timing.steps,

@@ -75,7 +75,7 @@ def steps() -> None:
         ("s5", "delta_b2", 32),
         ("conjunction", "hybrid", 5),
     ):
-        cell = make_plan(Request(study, "paper", arms=arm)).jobs[0].cell
+        cell = make_plan(Request(study, "paper", arms=[arm])).jobs[0].cell
         task, recipe = as_arrays((cell.task, cell.recipe))
         states = _stacked(state_shapes(cell.model, task, recipe), seeds)
         advance, step = Program(cell.model, mesh, recipe.batch).advance, np.int32(0)

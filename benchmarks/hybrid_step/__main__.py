@@ -49,7 +49,7 @@ def compare(cell: Cell, seeds: int, rounds: int) -> list[str]:
 @click.option("--seeds", default=1, help="How many our trainer runs at once.")
 @click.option("--rounds", default=3)
 def main(arms: str, seeds: int, rounds: int) -> None:
-    jobs = make_plan(Request("s5", "paper", arms=arms)).jobs
+    jobs = make_plan(Request("s5", "paper", arms=arms.split(","))).jobs
     with jax_started(seeds, jobs[0].cell.recipe.batch):
         rows = [compare(job.cell, seeds, rounds) for job in jobs]
     print_table(["Arm", "Ours, ms a step and seed", "PyTorch (its best chunk)", "Lead"], rows)

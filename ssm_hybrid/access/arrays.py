@@ -9,21 +9,25 @@ FAR = 2**20  # an array that still grows past this many tokens is a global cache
 CACHE_NAMES = ("keys", "values")  # a window of fixed shape differs from a state only by its name
 
 
+def sizes_of(state: Any, scalars: bool = True) -> dict[str, Size]:
+    """Of one layer's state arrays, or their shapes, by name."""
+    import jax
+
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): Size(int(x.size), x.dtype.itemsize)
+        for path, x in jax.tree.leaves_with_path(state)
+        if scalars or x.ndim
+    }
+
+
 def from_model(model: Any) -> Access:
     """For any model whose `empty(batch, length)` gives a dict of state arrays for each layer."""
     import jax
 
     def sizes(length: int) -> list[dict[str, Size]]:
-        return [
-            {
-                jax.tree_util.keystr(path, simple=True, separator="."): Size(
-                    int(array.size), array.dtype.itemsize
-                )
-                for path, array in jax.tree.leaves_with_path(state)
-                if array.ndim  # a scalar, such as a position, holds nothing of any one sequence
-            }
-            for state in jax.eval_shape(functools.partial(model.empty, 1, length))
-        ]
+        states = jax.eval_shape(functools.partial(model.empty, 1, length))
+        # A scalar, such as a position, holds nothing of any one sequence.
+        return [sizes_of(state, scalars=False) for state in states]
 
     layers = list(map(_layer, sizes(1), sizes(FAR), sizes(2 * FAR)))
     mixers = dict.fromkeys(type(mixer).__name__ for mixer in getattr(model, "mixers", [model]))

@@ -1,8 +1,10 @@
 """The `statelab` command. Each command imports what it needs, so that the light ones are quick."""
 
+import collections
 import logging
 import os
 import sys
+from typing import Any
 
 import click
 
@@ -11,24 +13,30 @@ from statelab.cli.collisions import collisions
 from statelab.cli.export import export
 from statelab.cli.fit import fit
 from statelab.cli.launch import launch
+from statelab.cli.listing import listing
 from statelab.cli.options import run_options
 from statelab.launch.errors import InputError, Preempted
 from statelab.launch.planning.request import Request
-from statelab.launch.studies import studies
 from statelab.launch.terminal import note, print_table
 from statelab.launch.training.signals import on_stop_signal
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        """Click would keep only the last of a repeated option."""
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            parser = command.make_parser(click.Context(command, ctx, resilient_parsing=True))
+            for option, count in collections.Counter(parser.parse_args(list(rest))[2]).items():
+                if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                    raise InputError(f"{option.opts[0]} is given twice; keep one")
+        return name, command, rest
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="statelab")
 def statelab() -> None:
     """Seed-sweep studies of what a sequence model can remember and compose."""
-
-
-@statelab.command("list")
-def list_studies() -> None:
-    """Name the built-in studies."""
-    print_table(["Study", "What it asks"], studies().items())
 
 
 @statelab.command()
@@ -108,7 +116,7 @@ def status(workdir: str) -> None:
     )
 
 
-for command in (launch, access, collisions, export, fit):
+for command in (listing, launch, access, collisions, export, fit):
     statelab.add_command(command)
 
 
@@ -134,6 +142,7 @@ def _log_plainly() -> None:
 def main() -> None:
     """Exit with 2 for bad input, 143 after a save on SIGTERM, and 1 for any other failure."""
     _log_plainly()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         statelab()
     except (InputError, Preempted, OSError) as error:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from statelab.cli.words import assignments
 from statelab.launch.planning.request import PRESETS, Request
 from statelab.launch.terminal import stdout
 
@@ -32,6 +33,6 @@ def export(
     """Freeze the task of STUDY as a dataset that loads with tensorflow-datasets alone."""
     from statelab.cli.exporting import export_task
 
-    request = Request(study, preset, arms=arm, overrides=overrides)
+    request = Request(study, preset, arms=[arm] if arm else None, overrides=assignments(overrides))
     export_task(request, out, seed, {"train": train, "test": test})
     stdout.print(f"Open it with tfds.builder_from_directory({str(out)!r}).", soft_wrap=True)

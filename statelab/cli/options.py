@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
+from statelab.cli import words
 from statelab.launch.planning.request import PRESETS, Request
+from statelab.launch.planning.seeds import parse_seeds
 
 _OPTIONS = (
     click.argument("study"),
@@ -19,8 +21,8 @@ _OPTIONS = (
         help="smoke: seconds, proves nothing. cpu (default): minutes. paper: as published.",
     ),
     click.option("--workdir", metavar="DIR", help="Where results go; a new folder under runs/."),
-    click.option("--seeds", metavar="0-4|7,9", help="Seeds for every arm."),
-    click.option("--arms", metavar="A,B", help="Run only these arms."),
+    click.option("--seeds", multiple=True, metavar="0-4|7,9", help="Seeds for every arm."),
+    click.option("--arms", multiple=True, metavar="A,B", help="Run only these arms."),
     click.option(
         "--sweep", multiple=True, metavar="KEY=A,B", help="An axis of a grid; repeatable."
     ),
@@ -35,12 +37,25 @@ _OPTIONS = (
 )
 
 
+def request_of(options: dict[str, Any]) -> Request:
+    """It takes its own out of a command's parsed options."""
+    options = {field.name: options.pop(field.name) for field in dataclasses.fields(Request)}
+    arms = [arm.strip() for text in options["arms"] for arm in words.items(text)]
+    parsed: dict[str, Any] = {
+        "seeds": [seed for text in options["seeds"] for seed in parse_seeds(text)] or None,
+        "arms": arms or None,
+        "overrides": words.assignments(options["overrides"]),
+        "sweep": words.axes(options["sweep"]),
+    }
+    return Request(**options | parsed)
+
+
 def run_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the arguments, and hand them to the command as one keyword, `request`."""
 
     @functools.wraps(command)
     def with_request(**given: Any) -> None:
-        fields = {field.name: given.pop(field.name) for field in dataclasses.fields(Request)}
-        command(request=Request(**fields), **given)
+        request = request_of(given)
+        command(request=request, **given)
 
     return functools.reduce(lambda wrapped, add: add(wrapped), reversed(_OPTIONS), with_request)

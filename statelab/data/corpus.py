@@ -7,6 +7,8 @@ from pydoc_data.topics import topics
 import fsspec
 from bs4 import UnicodeDammit
 
+from statelab.data.files import files_under, only_data
+
 # Left out of the standard library: other people's packages, tests, and generated tables.
 _NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 
@@ -14,7 +16,8 @@ _NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "e
 def documents(source: str = "") -> dict[str, str]:
     """The texts, by name, of a file, of a folder's files, or by default of the standard library.
 
-    It may be in a bucket. Hidden and empty files are passed over. Lines end in a plain newline.
+    It may be in a bucket. Hidden and empty files, and workdirs, are passed over.
+    Lines end in a plain newline.
     """
     files = _in_bucket(source) if "://" in source else _on_disk(source)
     texts = {name: text for name in sorted(files) if (text := decode(*files[name]))}
@@ -30,8 +33,7 @@ def _on_disk(source: str) -> dict[str, tuple[bytes, object]]:
     if root.is_file():
         files = {root.name: root}
     elif source:
-        found = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
-        files = {p.as_posix(): root / p for p in found if not any(map(_is_hidden, p.parts))}
+        files = dict(files_under("", root))
     else:
         folders = (path for path in root.iterdir() if path.name not in _NOT_PROSE)
         found = (p.relative_to(root) for f in folders for p in (f, *f.rglob("*.py")))
@@ -44,7 +46,8 @@ def _in_bucket(source: str) -> dict[str, tuple[bytes, object]]:
     if not (found := store.find(root)):
         raise ValueError(f"{source} does not exist")
     inside = {path: path.removeprefix(root).lstrip("/") for path in found if path[-1] != "/"}
-    wanted = [path for path, name in inside.items() if not any(map(_is_hidden, name.split("/")))]
+    data = set(only_data(inside.values()))
+    wanted = [path for path, name in inside.items() if name in data]
     contents = store.cat_ranges(wanted, None, None, on_error="raise")
     return {inside[path] or path: (c, path) for path, c in zip(wanted, contents, strict=True)}
 
@@ -52,10 +55,6 @@ def _in_bucket(source: str) -> dict[str, tuple[bytes, object]]:
 def prose(source: str = "") -> str:
     """All of a source's text, or by default the language reference that Python's help shows."""
     return "\n".join((documents(source) if source else topics).values())
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__pycache__"
 
 
 def _is_library_source(path: Path) -> bool:

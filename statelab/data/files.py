@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -91,8 +92,18 @@ def file_digest(file: os.PathLike) -> str:
 
 
 def files_under(place: str, path: Path) -> Iterator[tuple[str, Path]]:
-    """A folder's hidden files stay behind: they may be keys, or a whole git history."""
-    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-        parts = file.relative_to(path).parts
-        if file.is_file() and not any(p.startswith(".") or p == "__pycache__" for p in parts):
-            yield "/".join([place, *parts]), file
+    """A file, or those of a folder that are the user's data, each with a name under `place`."""
+    if path.is_file():
+        yield place, path
+    elif path.is_dir():
+        found = (file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+        yield from ((f"{place}/{name}".lstrip("/"), path / name) for name in only_data(found))
+
+
+def only_data(names: Iterable[str]) -> list[str]:
+    """Without hidden files, which may be keys or a git history, and without runs' own outputs."""
+    names = sorted(names)
+    marks = (re.fullmatch(r"(.+/)(cells/config.json|verdict.json)", name) for name in names)
+    workdirs = tuple({mark[1] for mark in marks if mark})
+    hidden = re.compile(r"(^|/)(\.|__pycache__/)")
+    return [name for name in names if not (hidden.search(name) or name.startswith(workdirs))]

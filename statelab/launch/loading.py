@@ -31,14 +31,20 @@ def load(
     study: Study | None = None,
     trust: bool = False,
 ) -> Trained:
-    """A trained seed, with its `model`, `variables`, `cell` and `config`.
+    """A finished seed, with its `model`, `variables`, `cell` and `config`.
 
-        trained = statelab.load("runs/ncr-cpu", "ncr", seed=0)
-        reads = trained(keys, values, queries, (61,))
+    Args:
+        workdir, arm, seed: which one.
+        where: picks among a sweep's cells, as in {"train.lr": 0.003}.
+        study: needed only for a workdir that was run from a `Study` object. It is refused if its
+            model has changed.
+        trust: whether the workdir's code may run even if you have never run it.
 
-    `where` picks among a sweep's cells, as in {"train.lr": 0.003}. `study` is needed only for a
-    workdir that was run from a Study object, and is refused if its model has changed. `trust`
-    allows the workdir's code to run even if you have never run it.
+    >>> import statelab, tempfile
+    >>> _ = statelab.run("construction", preset="smoke", workdir=(folder := tempfile.mkdtemp()))
+    A hybrid built by hand...
+    >>> statelab.load(folder, "hybrid", seed=1).config.task.planted
+    8
     """
     store = Workdir(workdir)
     manifest = store.manifest()

@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from statelab.launch.errors import InputError, require_known
+from statelab.launch.settings import Setting
 from statelab.launch.training.soap import scale_by_soap
 
 MAX_STEPS = 10**9
@@ -16,18 +17,34 @@ MAX_STEPS = 10**9
 
 @struct.dataclass
 class Recipe:
-    """Recipes that share an optimiser and a batch size share one compilation."""
+    """An optimiser and its schedule. Those of one optimiser and batch size share a compilation.
+
+    Args:
+        optimizer: "adam", "muon" or "soap".
+        batch: examples in a step, for each seed.
+        steps: of training.
+        lr: the highest learning rate.
+        warmup: steps over which the rate rises linearly.
+        decay: the last share of the steps, over which it falls to zero.
+        weight_decay: decoupled, as in AdamW.
+        b2: the decay of the squared gradients' average.
+        clip: the limit on each seed's global gradient norm.
+        decay_power: 1 falls linearly; more spends longer at the smallest rates.
+
+    >>> float(Recipe(steps=100, lr=1.0, decay=0.5).rate(75))
+    0.5
+    """
 
     optimizer: str = struct.field(pytree_node=False, default="adam")
     batch: int = struct.field(pytree_node=False, default=32)
     steps: int = 1000
     lr: float = 1e-3
-    warmup: int = 0  # steps over which the rate rises linearly
-    decay: float = 0.0  # the last share of the steps, over which it falls to zero
+    warmup: int = 0
+    decay: float = 0.0
     weight_decay: float = 0.0
     b2: float = 0.999
-    clip: float = 1.0  # of each seed's global gradient norm
-    decay_power: float = 1.0  # 1 falls linearly; more spends longer at the smallest rates
+    clip: float = 1.0
+    decay_power: float = 1.0
 
     decays = True  # whether the schedule uses `decay`
 
@@ -105,6 +122,22 @@ class OneCycle(Recipe):
         return jnp.where(step < top, _ease(first, peak, step, top), falling)
 
 
+# For a study whose `train` section holds a recipe's fields.
+SETTINGS = {
+    "train.optimizer": Setting("adam, muon or soap"),
+    "train.batch": Setting("Examples in a step, for each seed", 1, 2**31 - 1),
+    "train.steps": Setting("Steps of training", 1, MAX_STEPS),
+    "train.lr": Setting("The highest learning rate"),
+    "train.warmup": Setting("Steps over which the rate rises", 0, MAX_STEPS),
+    "train.decay": Setting("The last share of the steps, over which the rate falls to zero"),
+    "train.decay_power": Setting(
+        "1 falls linearly; more spends longer at small rates",
+        needs=("train.decay over more than one step", lambda c: c.train.decay * c.train.steps > 1),
+    ),
+    "train.weight_decay": Setting("Decoupled weight decay"),
+    "train.b2": Setting("The decay of the squared gradients' average"),
+    "train.clip": Setting("The limit on each seed's gradient norm"),
+}
 SCHEDULES = {"linear": Recipe, "cosine": Cosine, "one_cycle": OneCycle}
 
 

@@ -40,9 +40,20 @@ def report(
     study: Study | None = None,
     trust: bool = False,
 ) -> Report:
-    """Do what `statelab report` does: judge one workdir, or several together.
+    """Judge one workdir, or several together, and write the report, as `statelab report` does.
 
-    `trust` allows the workdir's code to run even if you have never run it.
+    Args:
+        workdirs: of one study.
+        out: where the report goes; by default in the workdir, or beside the first of several.
+        study: needed only for a workdir that was run from a `Study` object.
+        trust: whether the workdir's code may run even if you have never run it.
+
+    >>> import statelab, tempfile
+    >>> _ = statelab.run("construction", preset="smoke", workdir=(folder := tempfile.mkdtemp()))
+    A hybrid built by hand...
+    >>> statelab.report(folder).path.name
+    A hybrid built by hand...
+    'report.html'
     """
     stores = list({store.path: store for store in map(Workdir, workdirs)}.values())
     names = {store.manifest().study for store in stores}
@@ -114,11 +125,8 @@ def _require_poolable(workdirs: Sequence[Workdir]) -> None:
 def write_report(study: Study, workdirs: Sequence[Workdir], target: epath.Path) -> Report:
     results = read_results(workdirs)
     return build_report(
-        study.title or study.name,
+        study,
         results,
-        study.claims,
-        study.figures,
-        study.compared,
         tabulate(access_of_arms(workdirs, study)),
         {"departures": _departures(study, workdirs), "origins": origins.differences(workdirs)},
         target,

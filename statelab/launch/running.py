@@ -1,12 +1,14 @@
 """A run from start to finish: train, seal, measure and report, skipping what is done."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 
 from statelab.data.files import in_parallel, read_json, write_json
@@ -16,11 +18,12 @@ from statelab.launch.errors import InputError
 from statelab.launch.planning.inheritance import plan_to_run
 from statelab.launch.planning.plan import Job, Plan
 from statelab.launch.planning.request import Request
+from statelab.launch.planning.seeds import MAX_SEEDS, parse_seeds
 from statelab.launch.planning.sizing import require_room
 from statelab.launch.provenance.fingerprint import Fingerprinter
 from statelab.launch.provenance.guard import files_read
 from statelab.launch.reporting import write_report
-from statelab.launch.settings import flatten
+from statelab.launch.settings import flatten, plain
 from statelab.launch.study import Study, open_seed, restored
 from statelab.launch.terminal import note
 from statelab.launch.training import devices, processes
@@ -48,31 +51,52 @@ def run(
     group: int | None = None,
     source: epath.PathLike | None = None,
 ) -> Report | None:
-    """Do what `statelab run` does. Of several processes, the first gets the report.
+    """Train, measure and judge a study, as `statelab run` does. Calling it again resumes.
 
-    report = statelab.run("ncr", {"task.K": 12}, seeds=range(5))
-    report.verdicts, report.rows, report.path
+    Args:
+        study: a name from `studies()`, the path of a Python file, or a `Study`.
+        overrides: settings by their dotted keys, such as {"task.K": 12}.
+        preset: "smoke" takes seconds, "cpu" takes minutes, and "paper" is as published.
+        workdir: where results go; by default a folder under runs/.
+        seeds: for every arm; by default each arm's own.
+        arms: the arms to run; by default all that are not optional.
+        sweep: a list of values for each key of a grid.
+        config: a Python file that defines `configure(config)`, `SWEEP`, or both.
+        group: the most seeds that a device trains at once.
+        source: a workdir whose trained seeds to start from, as `--from` is.
 
-    `source` is `--from`: a workdir whose trained seeds to start from.
+    Returns:
+        The report. Of several processes, only the first gets it.
+
+    >>> import statelab, tempfile
+    >>> statelab.run("construction", preset="smoke", workdir=tempfile.mkdtemp()).pending
+    A hybrid built by hand...
+    0
     """
-
-    def listed(items: Any) -> str | None:
-        several = isinstance(items, Iterable) and not isinstance(items, str)
-        return ",".join(map(str, items)) if several else None if items is None else str(items)
-
+    if isinstance(seeds, str):
+        chosen: Any = parse_seeds(seeds)
+    else:
+        chosen = None if seeds is None else list(itertools.islice(_each(seeds), MAX_SEEDS + 1))
     request = Request(
         study=study.name if isinstance(study, Study) else str(study),
         preset=preset,
         workdir=str(workdir) if workdir else None,
-        seeds=listed(seeds),
-        arms=listed(arms),
-        overrides=tuple(f"{key}={value}" for key, value in (overrides or {}).items()),
-        sweep=tuple(f"{key}={listed(values)}" for key, values in (sweep or {}).items()),
+        seeds=chosen,
+        arms=None if arms is None else list(_each(arms)),
+        overrides={key: plain(value) for key, value in (overrides or {}).items()},
+        sweep={key: list(map(plain, _each(values))) for key, values in (sweep or {}).items()},
         config=str(config) if config else None,
         group=group,
         source=str(source) if source else None,
     )
     return execute(request, study=study if isinstance(study, Study) else None)
+
+
+def _each(items: Any) -> Iterable[Any]:
+    """One string may list several, with commas."""
+    if isinstance(items, str):
+        return [item.strip() for item in items.split(",")]
+    return map(plain, items) if np.iterable(items) else [plain(items)]
 
 
 def execute(
@@ -92,6 +116,7 @@ def execute(
         available = devices.memory_per_device()
         for job in plan.jobs:
             require_room(job, preset, available)
+            plan.study.rehearse(job.cell, job.config)
         if plan.from_object:
             held.enter_context(reader.noting_state(plan.jobs[0]))
         with monitor.timing("compiling"):
@@ -139,13 +164,25 @@ def _all_trained(job: Job, folders: Collection[epath.Path]) -> bool:
         return False
 
 
+def _checked(row: Any) -> dict[str, Any]:
+    try:
+        if not {"arm", "seed"} & row.keys() and isinstance(row["metric"], str):
+            return {**row, "value": float(row["value"])}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        pass
+    raise InputError(
+        f"measure must yield dicts with a `metric`, one number as `value`, and no `arm` or `seed`; "
+        f"it gave {row!r:.200}. The trained seeds are kept"
+    )
+
+
 def _measure(plan: Plan, job: Job, seed: int, workdir: Workdir) -> None:
     study, folder = plan.study, workdir.folder(job.entry, seed)
     trained = open_seed(job.cell, job.config, seed, folder)
     with files_read(plan.project, workdir, __file__) as files:
         if (prediction := study.predict(trained)) is not None:
             seals.seal(folder / "seal.json", prediction, trained.fingerprint)
-        rows = [{**row, "value": float(row["value"])} for row in study.measure(trained)]
+        rows = [_checked(row) for row in study.measure(trained)]
     summary = read_json(folder / SUMMARY) if job.cell.recipe else {"rows": [], "loss": []}
     result = {"rows": summary["rows"] + rows, "loss": summary["loss"], "files": files}
     write_json(folder / "result.json", result | {"sealed": prediction is not None})

@@ -1,21 +1,61 @@
-"""Turns users' words into typed settings: overrides, sweep axes and seeds."""
+"""A study's settings: their types, meanings and limits."""
 
 import ast
+import dataclasses
 import math
-import re
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from statelab.launch.errors import InputError, require_known
 
-MAX_SEED = 2**32 - 1  # jax.random.key wraps beyond this
-MAX_SEEDS = 10_000
-MAX_COUNT = 2**31 - 1
+MAX_ITEMS = 1_000_000
 
 Settings = dict[str, Any]
 """A config with dotted keys, such as {"task.K": 8}."""
+
+
+Bound = float | Callable[[ConfigDict], float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What a setting means, and what it may be. `statelab list STUDY` shows it.
+
+    Args:
+        meaning: one line, in plain words.
+        least, most: limits on a number, or on each number of a list. Whole limits ask for whole
+            numbers. Each may be a function of the config.
+        may_be_empty: for a list.
+        needs: what else must hold for the setting to do anything: in words, and as a function of
+            the config. A value given without that is refused.
+
+    >>> Setting("Layers of the model", 1, 64).problem(100, ConfigDict())
+    'must be a whole number from 1 to 64, not 100'
+    """
+
+    meaning: str
+    least: Bound | None = None
+    most: Bound | None = None
+    may_be_empty: bool = False
+    needs: tuple[str, Callable[[ConfigDict], Any]] | None = None
+
+    def limits(self, config: ConfigDict) -> tuple[Any, Any] | None:
+        low, high = (x(config) if callable(x) else x for x in (self.least, self.most))
+        return None if low is None else (low, high)
+
+    def problem(self, value: Any, config: ConfigDict) -> str | None:
+        if (limits := self.limits(config)) is None:
+            return None
+        (low, high), values = limits, value if isinstance(value, list) else [value]
+        kinds, kind = ((int,), "whole number") if isinstance(low, int) else ((int, float), "number")
+        each = [x for item in values for x in (item if isinstance(item, list) else [item])]
+        sound = all(type(x) in kinds and low <= x <= high for x in each)
+        if not sound or not (values or self.may_be_empty):
+            return f"must be a {kind} from {low:,} to {high:,}, not {value}"
+        return f"repeats a value: {value}" if len(set(map(str, values))) < len(values) else None
 
 
 def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Settings:
@@ -24,7 +64,7 @@ def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Setting
         if isinstance(value, Mapping | ConfigDict):
             flat.update(flatten(value, f"{prefix}{name}."))
         else:
-            flat[prefix + name] = _as_json(value)
+            flat[prefix + name] = plain(value)
     return flat
 
 
@@ -46,37 +86,20 @@ def overlaid(preset: Settings, values: Settings) -> Settings:
     return {key: values.get(key, default) for key, default in preset.items()}
 
 
-def parse_override(text: str, settings: Settings) -> tuple[str, Any]:
-    key, written = _split(text, settings)
-    return key, typed(key, _literal(written, settings[key]), settings)
-
-
-def parse_axis(text: str, settings: Settings) -> tuple[str, list[Any]]:
-    key, written = _split(text, settings)
-    # A comma inside brackets belongs to its value.
-    words = re.split(r",(?![^(\[]*[)\]])", written)
-    return key, [typed(key, _literal(word, settings[key]), settings) for word in words]
-
-
-def parse_seeds(text: str) -> tuple[int, ...]:
-    seeds: set[int] = set()
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*(\d{1,30})(?:-(\d{1,30}))?\s*", part)
-        first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
-        if not first <= last <= MAX_SEED:
-            raise InputError(
-                f"bad seeds {part!r}: give whole numbers from 0 to {MAX_SEED}, as in 0-4 or 7,9"
-            )
-        if len(seeds) + last - first >= MAX_SEEDS:
-            raise InputError(f"seeds {text!r} are too many: the limit is {MAX_SEEDS}")
-        seeds.update(range(first, last + 1))
-    return tuple(sorted(seeds))
+def requested(key: str, value: Any, settings: Settings) -> Any:
+    """As `typed`, but text may stand for a value of another type."""
+    require_known("key", key, settings)
+    if isinstance(value, str) or (
+        isinstance(settings[key], str) and isinstance(value, int | float)
+    ):
+        value = _literal(str(value), settings[key])
+    return typed(key, value, settings)
 
 
 def typed(key: str, value: Any, settings: Settings) -> Any:
     """The value, in the type of the setting that it replaces."""
     require_known("key", key, settings)
-    kind, value = type(settings[key]), _as_json(value)
+    kind, value = type(settings[key]), plain(value)
     if kind is list and not isinstance(value, list):
         value = [value]
     elif kind is float and type(value) is int and abs(value) < 1e308:
@@ -90,26 +113,10 @@ def typed(key: str, value: Any, settings: Settings) -> Any:
     return value
 
 
-def require_ranges(config: ConfigDict, limits: Mapping[str, tuple[float, float]]) -> None:
-    """Checks each setting, or each item of a list. Whole limits ask for whole numbers."""
-    settings = flatten(config)
-    for key, (low, high) in limits.items():
-        given, whole = settings[key], isinstance(low, int)
-        values = given if isinstance(given, list) else [given]
-        kinds = (int,) if whole else (int, float)
-        if not values or not all(type(x) in kinds and low <= x <= high for x in values):
-            number = "whole number" if whole else "number"
-            raise ValueError(f"{key} must be a {number} from {low} to {high}, not {given}")
-        if len(set(values)) < len(values):
-            raise ValueError(f"{key} repeats a value: {given}")
-
-
-def _split(text: str, settings: Settings) -> tuple[str, str]:
-    key, equals, written = text.partition("=")
-    if not equals:
-        raise InputError(f"expected key=value, got {text!r}")
-    require_known("key", key, settings)
-    return key, written
+def require_allowed(config: ConfigDict, described: Mapping[str, Setting]) -> None:
+    for key, value in flatten(config).items():
+        if key in described and (problem := described[key].problem(value, config)):
+            raise InputError(f"{key} {problem}")
 
 
 def _literal(word: str, current: Any) -> Any:
@@ -122,10 +129,15 @@ def _literal(word: str, current: Any) -> Any:
         return bare if isinstance(current, list) and all(map(str.isidentifier, bare)) else word
 
 
-def _as_json(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """As JSON would hold it."""
+    if isinstance(value, range) and value[MAX_ITEMS:]:
+        raise InputError(f"a setting may list {MAX_ITEMS:,} values, and {value} has more")
     if hasattr(value, "tolist"):
         return value.tolist()
-    return [_as_json(item) for item in value] if isinstance(value, tuple | list) else value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return list(map(plain, value)) if isinstance(value, tuple | list | range) else value
 
 
 def _as_tuples(value: Any) -> Any:

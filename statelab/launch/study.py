@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import flax.linen as nn
 import jax
@@ -19,13 +19,13 @@ from statelab.data.files import read_json
 from statelab.launch.analysis.claims import Claim
 from statelab.launch.errors import InputError
 from statelab.launch.recipe import Recipe
-from statelab.launch.settings import Settings, flatten, unflatten
-from statelab.launch.training import precision
+from statelab.launch.settings import Setting, Settings, flatten, unflatten
+from statelab.launch.training import evaluation, precision
 from statelab.launch.training.keys import derive_key
 from statelab.launch.training.step import State, as_arrays, state_shapes
 from statelab.launch.workdir import checkpoints, seals
 from statelab.launch.workdir.store import SUMMARY
-from statelab.tasks.base import Task
+from statelab.tasks.base import Task, in_split
 
 if TYPE_CHECKING:
     from statelab.launch.analysis.results import Figure, Results
@@ -40,7 +40,23 @@ def rows_of(metrics: Mapping[str, Any], **conditions: Any) -> Iterator[Row]:
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """One arm under one set of conditions. Without a recipe, nothing is trained."""
+    """One arm, which is one of the models compared, under one set of conditions.
+
+    Args:
+        arm: its name.
+        model: a Flax Linen module.
+        task: draws the examples, and holds the loss and scores.
+        recipe: how it is trained. Without one, nothing is.
+        seeds: the default ones.
+        conditions: values that tell it from the arm's other cells, such as {"K": 8}.
+        curriculum: stages before `task`: the share of the steps at which each ends, and its task.
+        snapshots: steps whose parameters are kept, for `Trained.at`.
+        optional: whether it runs only when its arm is asked for by name.
+        measured_on: larger tasks that `measure` runs, which must fit in memory.
+
+    >>> Cell("linear", nn.Dense(1), recipe=Recipe(steps=500)).seeds
+    (0, 1, 2)
+    """
 
     arm: str
     model: nn.Module | None = None
@@ -48,16 +64,27 @@ class Cell:
     recipe: Recipe | None = None
     seeds: Sequence[int] = (0, 1, 2)
     conditions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    # Stages before `task`: the share of the steps at which each ends, and its task.
     curriculum: Sequence[tuple[float, Task]] = ()
-    snapshots: Sequence[int] = ()  # steps whose parameters are kept, for `Trained.at`
-    optional: bool = False  # whether it runs only when its arm is asked for by name
-    measured_on: Sequence[Task] = ()  # larger tasks that `measure` runs, which must fit in memory
+    snapshots: Sequence[int] = ()
+    optional: bool = False
+    measured_on: Sequence[Task] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
-    """One seed of a cell, after training. Calling it applies the model."""
+    """One seed of a cell, as `load` gives it and `Study.measure` gets it. Call it as the model.
+
+    Args:
+        cell: with the model, task and recipe.
+        config: the run's settings.
+        seed: from which `key` and `generator` derive.
+        variables: the trained parameters, as host arrays.
+        folder: the seed's, in the workdir.
+
+    >>> weights = {"params": {"kernel": np.eye(2), "bias": np.ones(2)}}
+    >>> Trained(Cell("linear", nn.Dense(2)), ConfigDict(), 0, weights, epath.Path())(np.ones(2))
+    Array([2., 2.], dtype=float32)
+    """
 
     cell: Cell
     config: ConfigDict
@@ -75,10 +102,41 @@ class Trained:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.apply(self.variables, *args, **kwargs)
 
+    def evaluate(
+        self, task: Task | None = None, examples: int = 1024, **options: Any
+    ) -> dict[str, Any]:
+        """The mean of each of a task's scores, over fresh examples and on every local device.
+
+        `task` is by default the cell's, on its test data if it has any. `options` go to the model.
+        """
+        task = task or in_split(cast(Task, self.cell.task), "test")
+        return evaluation.mean_of(self.observe(evaluation.scores, task, examples, **options))
+
+    def observe(
+        self,
+        instrument: evaluation.Instrument,
+        task: Task,
+        examples: int,
+        purpose: str = "evaluate",
+        at_once: int | None = None,
+        **options: Any,
+    ) -> Iterator[Any]:
+        """`instrument(model, task, batch, **options)`, compiled, for each of some equal batches.
+
+        Each `purpose` has its own examples. A device takes `at_once` of them at most.
+        """
+        model, keys = (
+            evaluation.Bound(self.model, self.variables),
+            jax.random.split(self.key(purpose), examples),
+        )
+        return evaluation.over_batches(instrument, model, task, keys, at_once, **options)
+
     def at(self, step: int) -> "Trained":
         """The same seed as it was at one of the cell's `snapshots`."""
         if step not in self.cell.snapshots:
             raise InputError(f"step {step} is not among the snapshots {list(self.cell.snapshots)}")
+        if evaluation.is_abstract(self.variables):
+            return self
         variables = checkpoints.restore_snapshot(self.folder, step, self.variables)
         return dataclasses.replace(self, variables=variables)
 
@@ -114,8 +172,37 @@ def open_seed(cell: Cell, config: ConfigDict, seed: int, folder: epath.Path) -> 
 
 
 class Study(abc.ABC):
+    """An experiment: settings, the cells that they give, measurements, and claims about those.
+
+    Args:
+        name: the start of its workdirs' names.
+        title, question: a report's heading, and its first sentences.
+        arm_meanings: what each arm is, in a few words.
+        settings_help: a `Setting` for each key, with its meaning and limits.
+        claims: what the report judges.
+
+    Set those as class attributes, and define `config`, `cells` and `measure`:
+
+    >>> class Coin(Study):
+    ...     name = "coin"
+    ...     def config(self, preset):
+    ...         return ConfigDict({"tosses": 100})
+    ...     def cells(self, config):
+    ...         return [Cell("fair")]
+    ...     def measure(self, trained):
+    ...         heads = trained.generator("toss").binomial(trained.config.tosses, 0.5)
+    ...         yield {"metric": "heads", "value": heads}
+    >>> import statelab, tempfile
+    >>> len(statelab.run(Coin(), workdir=tempfile.mkdtemp()).rows)
+    coin...
+    3
+    """
+
     name: str
     title: str = ""
+    question: str = ""
+    arm_meanings: Mapping[str, str] = types.MappingProxyType({})
+    settings_help: Mapping[str, Setting] = types.MappingProxyType({})
     claims: Sequence[Claim] = ()
     compared: Sequence[str] = ()  # cells' conditions that `figures` gets together, not one by one
     # Values that the paper also ran, beside those of the `paper` preset.
@@ -141,6 +228,9 @@ class Study(abc.ABC):
     def with_data(self, cells: Sequence[Cell], config: ConfigDict) -> Sequence[Cell]:
         """Check any outside data before a run. A report needs only `cells`, and so no data."""
         return cells
+
+    def rehearse(self, cell: Cell, config: ConfigDict) -> None:  # noqa: B027
+        """Before any training, raise an InputError if the cell could not then be measured."""
 
     def extras(self, config: ConfigDict) -> Sequence[str]:
         """The extras of statelab that a run needs, such as "tfds". A launch installs them."""

@@ -1,16 +1,31 @@
 """Tables and notes for a terminal or a notebook. Users' text is never read as markup."""
 
 import io
+import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
-stdout = Console(markup=False, emoji=False, highlight=False)
-stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+def visible(text: str) -> str:
+    """A terminal would obey an escape code."""
+    return re.sub("[\0-\b\v-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+class _Console(Console):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False, **options)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(visible(text), **options)
+
+
+stdout, stderr = _Console(), _Console(stderr=True)
 
 
 def note(text: str) -> None:
@@ -31,7 +46,7 @@ def plain_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _unbounded(file: TextIO) -> Console:
     """A log has no width to fit, and is easier to search with a row on each line."""
-    return Console(file=file, markup=False, emoji=False, width=10_000)
+    return _Console(file=file, width=10_000)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

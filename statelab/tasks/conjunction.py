@@ -25,7 +25,7 @@ FIRST_SWAP = FIRST_ADDRESS + ORDER
 FIRST_VALUE = FIRST_SWAP + len(SWAPS)
 
 
-class Errand(NamedTuple):
+class Example(NamedTuple):
     tokens: Array  # [length]
     # After each swap, the value at the product so far, or its address if nothing is bound there.
     running: Array  # [T]; PAD before the first swap of an example with fewer than T
@@ -62,7 +62,7 @@ class Conjunction:
                 f"T={self.T} must be positive, and no less than least_T={self.least_T}"
             )
 
-    def sample(self, key: Array) -> Errand:
+    def sample(self, key: Array) -> Example:
         draws, most = iter(jax.random.split(key, 6)), max(self.loads)
         N = jax.random.choice(next(draws), jnp.array(self.loads))
         T = jax.random.randint(next(draws), (), self.least_T or self.T, self.T + 1)
@@ -85,12 +85,12 @@ class Conjunction:
         ending = jnp.pad(jnp.append(FIRST_SWAP + swaps, QUERY), (length - self.T - 1, 0))
         parts = [place < 0, place < 2 * N, place == 2 * N]
         tokens = jnp.select(parts, [PAD, pairs[place], SEP], ending)
-        return Errand(tokens, jnp.where(active, running, PAD), running[-1])
+        return Example(tokens, jnp.where(active, running, PAD), running[-1])
 
-    def predict(self, model: Model, batch: Errand) -> Array:
+    def predict(self, model: Model, batch: Example) -> Array:
         return model(batch.tokens, keep=None if self.next_token else self.T + 1)[0]
 
-    def loss(self, logits: Array, batch: Errand) -> Array:
+    def loss(self, logits: Array, batch: Example) -> Array:
         labels = jnp.column_stack([batch.running, batch.answer])
         losses = cross_entropy(logits[:, -self.T - 1 :], labels, self.smoothing)
         active = batch.running != PAD
@@ -98,7 +98,7 @@ class Conjunction:
         loss = jnp.mean(running + self.answer_weight * losses[:, -1])
         return loss + next_token_loss(logits, batch.tokens) if self.next_token else loss
 
-    def scores(self, logits: Array, batch: Errand) -> dict[str, Array]:
+    def scores(self, logits: Array, batch: Example) -> dict[str, Array]:
         running = correct(logits[:, -self.T - 1 : -1], batch.running)
         return {
             "accuracy": correct(logits[:, -1], batch.answer).mean(),

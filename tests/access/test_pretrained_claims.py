@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 
 import statelab
+from statelab.launch.analysis.claims import UNFINISHED
 from statelab.launch.errors import InputError
 from statelab.launch.studies.pretrained import STUDY, claims
 
@@ -73,7 +74,7 @@ def test_alignment_that_predicts_parity_fails_the_dissociation():
 
 def test_missing_models_or_rows_are_incomplete():
     rows = made_up()
-    pending = pd.DataFrame([{"arm": "late", "seed": 0, "metric": "pending"}])
+    pending = pd.DataFrame([{"arm": "late", "seed": 0, "metric": UNFINISHED}])
     assert labels(made_up(families=["gpt_neox"])) == ["incomplete"] * 4
     assert labels(pd.concat([rows, pending])) == ["incomplete"] * 4
     assert labels(pending) == ["incomplete"] * 4

@@ -107,3 +107,9 @@ def test_a_refused_jobset_leaves_nothing_behind(cluster):
     cluster.expect(no_jobset_controller=True)
     assert cluster.launch(*GKE, "--tpu=v6e-4").exit_code == 1
     assert cluster.calls() and not list(cluster.root.glob("statelab-*"))
+
+
+def test_a_line_break_in_an_option_stays_in_its_comment(cluster):
+    words = "--on=gke", "--tpu=v6e-8", "--workdir=gs://bucket/run", "--dry-run"
+    shown = cluster.launch(*words, "--namespace=a\nkind: Other").stdout
+    assert "\nkind: Other" not in shown and yaml.safe_load(shown)["kind"] == "JobSet"

@@ -6,11 +6,18 @@ import numpy as np
 
 import statelab
 from benchmarks.pod import hosts
+from statelab import cli
+from statelab.cli.options import request_of
 from statelab.launch.errors import Preempted
 from statelab.launch.training import loop
 from statelab.launch.training.saving import Saver
 
 TOY = str(Path(__file__).with_name("toy_study.py"))
+
+
+def typed(*words):
+    """The request of `statelab run` with these words."""
+    return request_of(cli.run.make_context("run", list(words)).params)
 
 
 def run_toy(workdir, overrides=None, **options):

@@ -8,6 +8,7 @@ from statelab import cli
 from statelab.launch.planning.plan import make_plan
 from statelab.launch.planning.request import Request
 from statelab.launch.studies import find_study
+from tests.launch.helpers import typed
 
 
 def call(monkeypatch, *words):
@@ -33,11 +34,11 @@ def call(monkeypatch, *words):
         ("run ncr task.K=8.5", "task.K must be of type int"),
         ("run ncr train.lr=nan", "train.lr must be of type float"),
         ("run ncr train.lr=1e999", "train.lr must be finite"),
-        ("run ncr train.steps=0", "train.steps must be between"),
+        ("run ncr train.steps=0", "train.steps must be a whole number from 1"),
         ("run ncr train.optimizer=moun", "did you mean 'muon'?"),
         ("run ncr model.heads=5", "heads must divide width"),
-        ("run ncr eval.extra_depths=-5", "whole depths from 1"),
-        ("run ncr-cost cost.depths=5,4294967299", "not 4294967299"),
+        ("run ncr eval.extra_depths=-5", "from 1 to 16,777,216"),
+        ("run ncr-cost cost.depths=5,4294967299", "not [5, 4294967299]"),
         ("run ncr --seeds=-1", "bad seeds '-1'"),
         ("run ncr --seeds 4294967296", "from 0 to 4294967295"),
         ("run ncr --seeds 4-2", "bad seeds"),
@@ -69,13 +70,13 @@ def test_list_names_every_study(monkeypatch, capsys):
 
 def test_overrides_take_the_settings_types_and_name_the_default_workdir():
     overrides = ("task.K=12", "train.lr=1", "train.steps=1e3", "train.exhaustive=false")
-    plan = make_plan(Request("ncr", overrides=overrides, sweep=("eval.extra_depths=(9,10),11",)))
+    plan = make_plan(typed("ncr", *overrides, "--sweep=eval.extra_depths=(9,10),11"))
     train = plan.jobs[0].config.train
     assert repr((train.lr, train.steps, train.exhaustive)) == "(1.0, 1000, False)"
     assert {job.config.eval.extra_depths for job in plan.jobs} == {(9, 10), (11,)}
-    assert make_plan(Request("ncr", seeds="100-104")).workdir == "runs/ncr-cpu,seeds=100-104"
+    assert make_plan(typed("ncr", "--seeds=100-104")).workdir == "runs/ncr-cpu,seeds=100-104"
     assert make_plan(Request("ncr")).workdir == "runs/ncr-cpu"
-    assert make_plan(Request("ncr", overrides=overrides[:1])).workdir == "runs/ncr-cpu,task.K=12"
+    assert make_plan(typed("ncr", overrides[0])).workdir == "runs/ncr-cpu,task.K=12"
 
 
 @pytest.mark.parametrize(

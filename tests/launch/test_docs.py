@@ -27,7 +27,9 @@ def examples(page):
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(importlib.import_module(module))
+    failed, attempted = doctest.testmod(
+        importlib.import_module(module), optionflags=doctest.ELLIPSIS
+    )
     assert attempted and not failed
 
 

@@ -97,7 +97,7 @@ def test_a_share_fits_and_divides_the_batch(seeds, batch, room, refusing):
 @pytest.mark.parametrize(
     ("study", "overrides", "words"),
     [
-        ("s5", {"model.width": 2**17, "train.steps": 9000}, r"to train.*; lower model\.width$"),
+        ("s5", {"model.width": 2**16, "train.steps": 9000}, r"to train.*; lower model\.width$"),
         ("s5", {"train.batch": 2**31 - 8, "task.T": 4000}, r"lower task\.T or train\.batch$"),
         ("s5", {"eval.lengths": (40, 2**22)}, r"attention .* measured.*; lower eval\.lengths$"),
         ("conjunction", {"eval.far": ((2**22, 64),)}, r"hybrid .* measured.*; lower eval\.far$"),

@@ -9,7 +9,7 @@ import pytest
 from etils import epath
 
 import statelab
-from statelab.launch.analysis.claims import judge
+from statelab.launch.analysis.claims import UNFINISHED, judge
 from statelab.launch.errors import InputError, Preempted
 from statelab.launch.workdir import lock
 from tests.launch import toy_study
@@ -179,7 +179,7 @@ def test_an_unfinished_sweep_picks_nothing_and_can_be_withdrawn(tmp_path, monkey
 
 def test_unfinished_seeds_count_for_every_value_of_a_row_level_condition():
     rows = [{"seed": 0, "metric": "error", "value": 0, "T": T} for T in (8, 64)]
-    rows = pd.DataFrame([*rows, {"seed": 1, "metric": "pending"}]).assign(arm="a")
+    rows = pd.DataFrame([*rows, {"seed": 1, "metric": UNFINISHED}]).assign(arm="a")
     for scope, count in [({"only": {"T": 64}}, 1), ({"per": ["T"]}, 2)]:
         verdicts = judge(statelab.Claim("Learns", toy_study.learns, **scope), rows)
         assert [v["verdict"] for v in verdicts] == ["incomplete"] * count

@@ -74,7 +74,7 @@ def test_published_operators_give_the_stored_values(published_ncr, seed):
     for h, want in cell["predicted_mean_cos"].items():
         if int(h) <= 509:
             got = np.mean([p.predicted_cosines([int(h)]) for p in probes])
-            assert got == pytest.approx(want, abs=0.01 if int(h) <= 125 else 0.03)
+            assert got == pytest.approx(want, abs=1e-3)
 
 
 @pytest.mark.parametrize("back", [0.0, 0.02])

@@ -52,8 +52,8 @@ def test_the_checks_fail_on_other_numbers_and_wait_for_missing_ones(report):
 def test_200_curves_are_covered_and_recognised():
     rows = pd.DataFrame(calibration.calibrate(200, np.random.default_rng(0)))
     for rule in (claims.coverage, claims.selection):
-        label, detail = rule(rows.astype({"value": float}))
-        assert label == "PASS", detail
+        found = rule(rows.astype({"value": float}))
+        assert found.label == "PASS", found.detail
 
 
 def test_later_depths_need_the_seal_and_a_dead_seed_stays_in(report, tmp_path):
@@ -65,7 +65,9 @@ def test_later_depths_need_the_seal_and_a_dead_seed_stays_in(report, tmp_path):
     assert "nan" in STUDY.predict(dataclasses.replace(trained, variables=variables))["refused"]
     dead = {"arm": "fwm", "metric": "miss", "window": "near", "label": "not evaluable"}
     rows = pd.DataFrame([dead | {"seed": seed, "value": np.nan} for seed in range(2)])
-    assert claims.forecast(rows, "near") == ("not evaluable", "2 not evaluable")
+    assert claims.forecast(rows, "near") == statelab.Verdict(
+        "not evaluable", "2 not evaluable", "vacuous"
+    )
 
 
 def test_ncr_is_forecast_from_the_same_writer(report, tmp_path):

@@ -1,6 +1,7 @@
 """The hybrid paper's rules, on its authors' own results and on results that break them."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -230,3 +231,11 @@ def test_equal_bytes_needs_a_control_that_learned(control, hybrid, want):
         ]
     ]
     assert labels(verdicts("floor", pd.DataFrame(rows)))["Equal bytes"] == want
+
+
+def test_a_win_over_a_rival_that_never_learned_is_no_win():
+    saved = Path(__file__).parents[2] / "docs/results"
+    found = labels(verdicts("conjunction", pd.read_csv(saved / "conjunction.csv")))
+    assert {found[name] for name in ("E-ii", "E-v", "Witness")} == {"vacuous"}
+    walks = labels(verdicts("recall", pd.read_csv(saved / "recall.csv"), ["hops"]))
+    assert (walks["Walk buffer"], walks["Walk clauses"]) == ("WIN", "TIE")

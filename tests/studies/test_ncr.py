@@ -11,6 +11,7 @@ from statelab.launch.planning.request import Request
 from statelab.launch.settings import flatten
 from statelab.launch.studies.ncr import ARMS, STUDY, ablation
 from statelab.launch.workdir.seals import SealError
+from tests.launch.helpers import typed
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -92,7 +93,7 @@ def test_the_cost_study_times_every_read(tmp_path):
 
 def test_defaults_follow_k_unless_they_are_given():
     def planned(*overrides, sweep=()):
-        return make_plan(Request("ncr", arms="ncr", overrides=overrides, sweep=sweep))
+        return make_plan(typed("ncr", "--arms=ncr", *overrides, *(f"--sweep={s}" for s in sweep)))
 
     def sizes(job):
         return job.cell.task.d, job.cell.model.encoder.width, job.cell.model.encoder.heads
@@ -126,7 +127,7 @@ def test_a_subclass_and_a_config_file_overrule_the_defaults_that_follow_k(tmp_pa
         "SWEEP = {'task.K': [16, 32]}\n"
         "def configure(config):\n    config.model.update(width=64); config.train.steps = 1500\n"
     )
-    jobs = make_plan(Request("ncr", config=str(file), arms="ncr")).jobs
+    jobs = make_plan(Request("ncr", config=str(file), arms=["ncr"])).jobs
     assert [(job.config.model.width, job.cell.recipe.steps) for job in jobs] == [(64, 1500)] * 2
 
 

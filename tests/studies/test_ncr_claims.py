@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from statelab.launch.analysis.claims import judge
+from statelab.launch.analysis.claims import UNFINISHED, judge
 from statelab.launch.studies.ncr import ablation, bank, cost
 from statelab.launch.studies.ncr.claims import CLAIMS, RECOVERED
 from statelab.launch.studies.ncr.depths import Grid
@@ -65,9 +65,12 @@ def test_published_measurements_give_the_stored_verdicts(published_ncr):
     found, stored = verdicts(rows), published_ncr["verdict"]
     assert found["Axis A", 8]["verdict"] == stored["axis_a"]
     assert found["Axis C", 8]["verdict"] == stored["axis_c"]
-    assert found["Axis C", 8]["detail"] == "4 of 5 seeds track the lock to h=125, 0 of 5 to 509"
+    assert (
+        found["Axis C", 8]["detail"]
+        == "4 of 5 seeds follow their prediction to h=125, 0 of 5 to 509"
+    )
     assert (found["P1", 8]["verdict"] == "PASS") == stored["P1"]
-    assert "median front 253" in found["P1", 8]["detail"]
+    assert "first fails at 253" in found["P1", 8]["detail"]
     assert (found["P2", 8]["verdict"] == "PASS") == stored["P2"]
 
 
@@ -93,7 +96,7 @@ def test_the_axis_a_table(ncr, labels):
         (changed(invented(), 1200, arm="fwm", metric="parameters"), "vacuous"),
         (list(invented(seeds=4)), "incomplete"),
         ([row for row in invented() if row["arm"] != "loopedvec"], "incomplete"),
-        ([*invented(), {"arm": "ncr", "seed": 5, "K": 8, "metric": "pending"}], "incomplete"),
+        ([*invented(), {"arm": "ncr", "seed": 5, "K": 8, "metric": UNFINISHED}], "incomplete"),
         (
             [
                 r | {"value": np.nan} if r["arm"] == "ncr" and r["seed"] < 3 and "h" in r else r
@@ -234,3 +237,8 @@ def test_the_ablation_names_what_is_enough_and_what_is_needed():
     assert (
         verdicts(changed(rows, 5, arm="none"), study.claims)["Plateau", 8]["verdict"] == "vacuous"
     )
+
+
+def test_the_front_counts_the_depth_of_comparison_where_it_is_no_rung():
+    grid = Grid(12)
+    assert grid.failure_front({h: float(h < 57) for h in grid.measured}) == 57

@@ -81,6 +81,6 @@ def test_the_horizon_is_the_worst_seeds_and_names_where_it_ends():
             )
         )
 
-    label, detail = horizon([1, 0.99])
-    assert label == "HOLDS" and "from length 4,096" in detail
+    found = horizon([1, 0.99])
+    assert found.label == "HOLDS" and "from length 4,096" in found.detail
     assert horizon([1, 0.985]).label == "FAILS"

@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 
 import statelab
+from ssm_hybrid.mixers import Attention, Delta
 from statelab.launch.errors import InputError
 from statelab.launch.planning.plan import make_plan
 from statelab.launch.planning.request import Request
 from statelab.launch.settings import flatten
 from statelab.launch.studies import find_study
 from statelab.launch.training.step import as_arrays, initial_state
+from tests.launch.helpers import typed
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -70,7 +72,7 @@ def test_cpu_arms_share_one_recipe_and_see_no_padding(name):
 @pytest.mark.parametrize("name", ["s5", "conjunction"])
 def test_a_variant_brings_all_its_defaults(name):
     switch, value, changes = find_study(name).variant
-    settings = make_plan(Request(name, overrides=(f"{switch}={value}",))).settings
+    settings = make_plan(Request(name, overrides={switch: value})).settings
     assert {key: settings[key] for key in changes} == flatten(changes)
 
 
@@ -142,13 +144,38 @@ def test_a_key_that_changes_the_loss_is_not_picked_on_it(smoke):
     assert "train.smoothing=0.1: train.lr=" in picks[1]
 
 
+class Mixed(type(find_study("recall"))):
+    second = Delta(1, 4, 4)
+
+    def layers(self, model):
+        return {"mixed": [Attention(2), self.second]}
+
+
+def test_attention_beside_another_mixer_is_measured(tmp_path):
+    rows = statelab.run(Mixed(), preset="smoke", seeds=[0], workdir=tmp_path).rows
+    assert {"accuracy", "accuracy_wiped"} <= set(rows["metric"])
+
+
+def test_an_arm_that_cannot_be_measured_is_refused_before_it_trains(tmp_path):
+    class Short(Delta):
+        def __call__(self, x, state=None):
+            assert x.shape[1] < 20, "too long for me"
+            return super().__call__(x, state)
+
+    study = Mixed()
+    study.second = Short(1, 4, 4)
+    with pytest.raises(InputError, match=r"'mixed' could not be measured.*too long for me"):
+        statelab.run(study, preset="smoke", workdir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_longer_published_budget_keeps_its_share_of_warm_up():
-    plan = make_plan(Request("floor", "paper", overrides=("train.steps=24000",)))
+    plan = make_plan(Request("floor", "paper", overrides={"train.steps": 24000}))
     assert plan.settings["train.warmup"] == 720
 
 
 def test_a_list_of_words_needs_no_quotes():
-    plan = make_plan(Request("recall", overrides=("eval.fillers=buffer,text",)))
+    plan = make_plan(typed("recall", "eval.fillers=buffer,text"))
     assert plan.settings["eval.fillers"] == ["buffer", "text"]
 
 
@@ -191,9 +218,9 @@ def test_the_construction_is_exact_and_only_its_index_grows(tmp_path):
         ("floor", "task.loads=(4,200)", "from 1 to 169"),
         ("floor", "task.collisions=200", "collisions"),
         ("floor", "task.overlap=hi", "high"),
-        ("conjunction", "eval.loads=(121,)", "between 1 and 120"),
+        ("conjunction", "eval.loads=(121,)", "from 1 to 120"),
         ("conjunction", "eval.lesioned=(256,16)", "pairs"),
-        ("conjunction", "eval.lesioned=()", "pairs"),
+        ("conjunction", "eval.lesioned=()", "eval.lesioned must be"),
         ("conjunction", "task.loads=(4,64)", "task.padded_to"),
         ("recall", "eval.lengths=(100,)", "cannot hold"),
         ("recall", "eval.fillers=('noise',)", "buffer, clauses, text"),
@@ -204,4 +231,4 @@ def test_the_construction_is_exact_and_only_its_index_grows(tmp_path):
 def test_bad_settings_are_refused_before_any_training(name, override, words, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=2**34))
     with pytest.raises(InputError, match=words):
-        make_plan(Request(name, overrides=(override,)))
+        make_plan(typed(name, override))

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from statelab.tasks.apple import Apple
+from statelab.tasks.bindings import Bindings
 from statelab.tasks.conjunction import Conjunction
-from statelab.tasks.endless import Endless
+from statelab.tasks.long_stream import LongStream
 from statelab.tasks.recall import Answers, Recall
 from statelab.tasks.s5 import S5
 
@@ -44,7 +44,7 @@ def test_s5(stream, alphabet):
     assert seen == set(alphabet)
 
 
-def parse_apple(tokens):
+def parse_bindings(tokens):
     """The bindings in order, the distractors, the keys asked for, and whether it is late."""
     pads, first_query = tokens.count(PAD), tokens.index(QUERY)
     assert pads <= 1 and tokens[:pads] == [PAD] * pads
@@ -61,10 +61,14 @@ def parse_apple(tokens):
     return bindings.tolist(), distractors.tolist(), asked[:, 1:].tolist(), late
 
 
-def test_apple_with_every_variant_mixed():
-    task, loads, kinds = Apple(64, (1, 4, 20), queries=3, high_overlap=0.5, late=0.5), set(), set()
+def test_bindings_with_every_variant_mixed():
+    task, loads, kinds = (
+        Bindings(64, (1, 4, 20), queries=3, high_overlap=0.5, late=0.5),
+        set(),
+        set(),
+    )
     for tokens, answers in examples(task):
-        bindings, distractors, asked, late = parse_apple(tokens)
+        bindings, distractors, asked, late = parse_bindings(tokens)
         table = {(cluster, id_): value for cluster, id_, value in bindings}
         assert len(tokens) == 64 + 6 and len(table) == len(bindings)
         assert len(distractors) == (64 - 3 * len(table) - 4) // 2
@@ -79,14 +83,14 @@ def test_apple_with_every_variant_mixed():
     assert loads == {1, 4, 20} and len(kinds) == 4
 
     for tokens, _ in examples(task.at_load(20).replace(block=4)):
-        values = np.reshape([value for *_, value in parse_apple(tokens)[0]], (5, 4))
+        values = np.reshape([value for *_, value in parse_bindings(tokens)[0]], (5, 4))
         assert (values == values[:, :1]).all() and len(set(values[:, 0])) > 1
 
 
 def test_collisions_leave_no_way_to_beat_the_floor():
     places, mixed = collections.Counter(), 0
-    for tokens, answers in examples(Apple(64, (2, 4), queries=8, collisions=3)):
-        bindings, _, asked, _ = parse_apple(tokens)
+    for tokens, answers in examples(Bindings(64, (2, 4), queries=8, collisions=3)):
+        bindings, _, asked, _ = parse_bindings(tokens)
         mixed += bindings[0][:2] != bindings[1][:2]
         for key, answer in zip(asked, answers, strict=True):
             values = [value for *other, value in bindings if other == key]
@@ -169,7 +173,7 @@ def test_recall_is_scored_among_the_episodes_names_and_nan_is_wrong():
 
 
 def test_distractors_are_one_bit_from_a_planted_key_and_never_equal_one():
-    task = Endless(1024)
+    task = LongStream(1024)
     planted = task.plant(jax.random.key(0))
     keys = np.unique(planted.keys)
     assert (
@@ -183,7 +187,7 @@ def test_distractors_are_one_bit_from_a_planted_key_and_never_equal_one():
     ("make", "words"),
     [
         (lambda: S5(stream="swaps"), "swap, general"),
-        (lambda: Apple(512, (128,), collisions=1), "from 1 to 84"),
+        (lambda: Bindings(512, (128,), collisions=1), "from 1 to 84"),
         (lambda: Conjunction(loads=(121,)), "between 1 and 120"),
         (lambda: Recall(length=100), "cannot hold"),
     ],

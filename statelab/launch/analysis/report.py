@@ -6,17 +6,16 @@ import csv
 import dataclasses
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jinja2
-import matplotlib
 import pandas as pd
 from etils import epath
 
 from statelab.data.files import to_json, write_file, write_json
 from statelab.launch.analysis.claims import Claim, judge, select, split
-from statelab.launch.analysis.plots import STYLE, loss_figures
+from statelab.launch.analysis.plots import drawing_arms, loss_figures
 from statelab.launch.analysis.results import Figure, Results, pick_best
 from statelab.launch.terminal import note, print_table, stdout
 from statelab.launch.workdir.store import describe, folder_name
@@ -25,25 +24,64 @@ if TYPE_CHECKING:
     from ssm_hybrid.access.table import Table
 
 Draw = Callable[[Results], Iterable[Figure]]
+_FOUND = {"met": "Met", "partly": "Partly met", "missed": "Missed"}
+_UNJUDGED = ("vacuous", "incomplete")
+
+
+class Described(Protocol):
+    """What a report needs of a study."""
+
+    name: str
+    title: str
+    question: str
+    arm_meanings: Mapping[str, str]
+    claims: Sequence[Claim]
+    compared: Sequence[str]
+
+    def figures(self, results: Results) -> Iterable[Figure]: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    path: epath.Path  # of report.html
-    rows: pd.DataFrame = dataclasses.field(repr=False)  # as in results.csv
-    figures: dict[str, bytes] = dataclasses.field(repr=False)  # PNGs, as in the folder `figures`
+    """What `run` and `report` return. As a notebook cell's value, it shows itself.
+
+    Args:
+        path: of report.html.
+        rows: a DataFrame, as in results.csv.
+        figures: each PNG by its name, as in the folder `figures`.
+        opening: sentences on the task, the arms and what this run found.
+        verdicts: a dict for each claim, with its `claim`, `verdict`, `outcome` and `detail`.
+        selection: how swept hyperparameters were picked.
+        diverged: the seeds whose loss became NaN.
+        departures: how the run differs from the published protocol.
+        origins: how the seeds were not all made alike.
+        pending: how many seeds have not finished.
+
+    >>> import statelab, tempfile
+    >>> report = statelab.run("construction", preset="smoke", workdir=tempfile.mkdtemp())
+    A hybrid built by hand...
+    >>> report.verdicts[0]["outcome"]
+    'met'
+    """
+
+    path: epath.Path
+    rows: pd.DataFrame = dataclasses.field(repr=False)
+    figures: dict[str, bytes] = dataclasses.field(repr=False)
+    opening: list[str] = dataclasses.field(repr=False)
+    body: str = dataclasses.field(repr=False)  # of report.html
     verdicts: list[dict[str, Any]] = dataclasses.field(repr=False)
-    selection: list[str] = dataclasses.field(repr=False)  # how swept hyperparameters were picked
+    selection: list[str] = dataclasses.field(repr=False)
     diverged: list[str] = dataclasses.field(repr=False)
-    departures: list[str] = dataclasses.field(repr=False)  # from the published protocol
-    origins: list[str] = dataclasses.field(repr=False)  # how the seeds were not made alike
-    pending: int  # seeds that have not finished
+    departures: list[str] = dataclasses.field(repr=False)
+    origins: list[str] = dataclasses.field(repr=False)
+    pending: int
 
     def print(self) -> None:
+        stdout.print("\n\n".join(self.opening) + "\n")
         if self.verdicts:
             print_table(
-                ["Claim", "Verdict", "Measured", "Published"],
-                [(heading(v), v["verdict"], v["detail"], v["published"]) for v in self.verdicts],
+                ["Claim", "Outcome", "Measured", "Published"],
+                [(titled(v), outcome(v), v["detail"], v["published"]) for v in self.verdicts],
             )
         lines = [f"Picked {choice}" for choice in self.selection]
         lines += [f"Diverged, and kept in the medians: {name}" for name in self.diverged]
@@ -53,6 +91,9 @@ class Report:
         if self.departures:
             lines.append("This differs from the `paper` preset; the report lists the departures.")
         stdout.print("\n".join([*lines, f"Report: {self.path}"]), soft_wrap=True)
+
+    def _repr_html_(self) -> str:
+        return self.body
 
 
 class _Image(NamedTuple):
@@ -67,11 +108,8 @@ class _Image(NamedTuple):
 
 
 def build_report(
-    title: str,
+    study: Described,
     results: Results,
-    claims: Sequence[Claim],
-    draw: Draw,
-    compared: Sequence[str],
     access: "Table",
     notes: dict[str, list[str]],
     folder: epath.Path,
@@ -88,7 +126,8 @@ def build_report(
     write_file(folder / "results.csv", table.encode())
     best, selection = pick_best(results)
     apart = [*best.conditions, *best.varied]
-    verdicts = [verdict for claim in claims for verdict in judge(claim, best.rows, apart)]
+    verdicts = [verdict for claim in study.claims for verdict in judge(claim, best.rows, apart)]
+    verdicts.sort(key=lambda verdict: verdict["outcome"] in _UNJUDGED)
     cell = [*results.conditions, *results.varied]
     diverged = [
         f"seed {row['seed']} of {describe(row['arm'], {name: row[name] for name in cell})}"
@@ -103,26 +142,51 @@ def build_report(
     }
     write_json(folder / "verdict.json", findings)
 
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        images = [*_images(best, draw, compared), *_images(best, loss_figures, ())]
+    with drawing_arms([*study.arm_meanings, *results.rows["arm"]]):
+        images = [*_images(best, study.figures, study.compared), *_images(best, loss_figures, ())]
     figures = {image.name: image.png for image in images}
     for name, png in figures.items():
         write_file(folder / "figures" / f"{name}.png", png)
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    page = templates.get_template("report.html.jinja").render(
-        title=title,
-        images=images,
-        access=access,
-        heading=heading,
-        **findings,
+    opening = list(_opening(study, results.rows["arm"].unique(), verdicts))
+    body = templates.get_template("report.html.jinja").render(
+        opening=opening, images=images, access=access, titled=titled, outcome=outcome, **findings
     )
+    page = templates.get_template("page.html.jinja").render(title=opening[0], body=body)
     write_file(folder / "report.html", page.encode())
-    return Report(folder / "report.html", rows, figures, **findings)
+    return Report(folder / "report.html", rows, figures, opening, body, **findings)
 
 
-def heading(verdict: dict[str, Any]) -> str:
+def _opening(study: Described, arms: Iterable[str], verdicts: Sequence[dict]) -> Iterator[str]:
+    """The title, the task, the arms, and what was found."""
+    yield study.title or study.name
+    yield from filter(None, [study.question])
+    meanings = [f"{a}: {study.arm_meanings[a]}" if a in study.arm_meanings else a for a in arms]
+    yield "\n- ".join(["The arms, or models compared:", *meanings])
+    found = []
+    for kind, words in _FOUND.items():
+        if claims := [heading(v, v["title"]) for v in verdicts if v["outcome"] == kind]:
+            shown = [*claims[:3], *[f"and {len(claims) - 3} more"] * (len(claims) > 3)]
+            found.append(f"{words}: {'; '.join(shown)}.")
+    if unjudged := sum(v["outcome"] in _UNJUDGED for v in verdicts):
+        found.append(f"Not judged: {unjudged} of the {len(verdicts)} claims, listed last.")
+    if found:
+        yield "\n- ".join(["What this run found:", *found])
+
+
+def titled(verdict: dict[str, Any]) -> str:
+    return f"{verdict['title']} ({heading(verdict)})" if verdict["title"] else heading(verdict)
+
+
+def outcome(verdict: dict[str, Any]) -> str:
+    """With the claim's own label, where that says something else."""
+    plain, label = verdict["outcome"], verdict["verdict"]
+    return label if not plain else plain if plain == label.lower() else f"{plain} ({label})"
+
+
+def heading(verdict: dict[str, Any], title: str = "") -> str:
     conditions = (f"{name}={value}" for name, value in verdict["conditions"].items())
-    return ", ".join([verdict["claim"], *conditions])
+    return ", ".join([title or verdict["claim"], *conditions])
 
 
 def _images(results: Results, draw: Draw, compared: Sequence[str]) -> Iterator[_Image]:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from statelab.data.files import in_parallel
-from statelab.launch.analysis.claims import median, select, split
+from statelab.launch.analysis.claims import UNFINISHED, median, select, split
 from statelab.launch.errors import InputError
 from statelab.launch.workdir import seals
 from statelab.launch.workdir.store import (
@@ -27,6 +27,17 @@ HYPERPARAMETERS = ("train.", "model.")
 
 
 class Figure(NamedTuple):
+    """One figure of a report, as `Study.figures` yields them.
+
+    Args:
+        name: its file's, and its key in `Report.figures`.
+        caption: a sentence or two.
+        drawing: a Matplotlib figure.
+
+    >>> Figure("accuracy", "A dot for each seed.", matplotlib.figure.Figure()).name
+    'accuracy'
+    """
+
     name: str
     caption: str
     drawing: matplotlib.figure.Figure
@@ -36,21 +47,22 @@ class Figure(NamedTuple):
 class Results:
     """Each table has the columns `arm`, `seed`, the `conditions`, and the `varied` keys."""
 
-    rows: pd.DataFrame  # metric, value, ...; an unfinished seed has the one metric "pending"
+    rows: pd.DataFrame  # metric, value, ...; an unfinished seed has one row, UNFINISHED
     losses: pd.DataFrame  # step, loss
     predictions: pd.DataFrame  # prediction, as it was sealed
+    stages: pd.DataFrame  # step, at which a curriculum changes the task
     conditions: list[str]  # of the cells, such as K
     varied: list[str]  # config keys that differ between cells, such as train.lr
     tuned: Sequence[str] = ()  # those of them that validation data may choose
 
     @property
     def finished(self) -> pd.DataFrame:
-        return self.rows[self.rows["metric"] != "pending"]
+        return self.rows[self.rows["metric"] != UNFINISHED]
 
     def where(self, chosen: pd.DataFrame) -> "Results":
         """The part that matches some row of `chosen`."""
-        rows, losses, sealed = (t.merge(chosen) for t in (self.rows, self.losses, self.predictions))
-        return dataclasses.replace(self, rows=rows, losses=losses, predictions=sealed)
+        tables = ("rows", "losses", "predictions", "stages")
+        return dataclasses.replace(self, **{t: getattr(self, t).merge(chosen) for t in tables})
 
 
 def read_results(workdirs: Sequence[Workdir]) -> Results:
@@ -60,7 +72,7 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
     differing = {
         key for c in configs for key in c | configs[0] if c.get(key) != configs[0].get(key)
     }
-    rows, losses, predictions = list[dict](), list[dict](), list[dict]()
+    rows, losses, predictions, stages = (list[dict]() for _ in range(4))
     seen: dict[str, Workdir] = {}
     conditions: dict[str, Any] = {}
     varied: dict[str, Any] = {}
@@ -81,10 +93,11 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
                 raise InputError(f"{name} is in both {seen[name].path} and {workdir.path}")
             common = {"arm": entry.arm, "seed": seed, **columns}
             if result is None:
-                rows.append(common | {"metric": "pending", "value": np.nan})
+                rows.append(common | {"metric": UNFINISHED, "value": np.nan})
                 continue
             rows += [common | row for row in result["rows"]]
             losses += [common | {"step": step, "loss": loss} for step, loss in result["loss"]]
+            stages += [common | {"step": step} for step in entry.stage_ends]
             if result["sealed"]:
                 predictions.append(common | {"prediction": result["prediction"]})
     keys = ["arm", "seed", *conditions, *varied]
@@ -92,6 +105,7 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
         _table(rows, [*keys, "metric", "value"]),
         _table(losses, [*keys, "step", "loss"]),
         _table(predictions, [*keys, "prediction"]),
+        _table(stages, [*keys, "step"]),
         list(conditions),
         list(varied),
         _hyperparameters(manifests, list(varied)),
@@ -156,6 +170,6 @@ def pick_best(results: Results) -> tuple[Results, list[str]]:
 
 
 def _validation_loss(rows: pd.DataFrame) -> float:
-    if len(select(rows, metric="pending")):
+    if len(select(rows, metric=UNFINISHED)):
         return -np.inf  # an unfinished candidate is kept, which leaves the claims incomplete
     return median(select(rows, metric="validation_loss")["value"], dead=np.inf)

@@ -94,16 +94,12 @@ def _existing(spelled: str) -> Path | None:
 
 
 def _with_setting(request: Request, key: str, values: list[Any], swept: bool) -> Request:
-    if swept and any(isinstance(value, str) and "," in value for value in values):
-        raise InputError(f"a swept path cannot hold a comma; rename the one in {key}")
     sweep, overrides = (
-        tuple(word for word in words if not word.startswith(f"{key}="))
-        for words in (request.sweep, request.overrides)
+        {k: v for k, v in given.items() if k != key} for given in (request.sweep, request.overrides)
     )
-    word = f"{key}={','.join(map(str, values))}"
     if swept:
-        return dataclasses.replace(request, sweep=(*sweep, word), overrides=overrides)
-    return dataclasses.replace(request, sweep=sweep, overrides=(*overrides, word))
+        return dataclasses.replace(request, sweep=sweep | {key: values}, overrides=overrides)
+    return dataclasses.replace(request, sweep=sweep, overrides=overrides | {key: values[0]})
 
 
 if __name__ == "__main__":

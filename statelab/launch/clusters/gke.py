@@ -9,7 +9,7 @@ import yaml
 
 from statelab.launch.clusters import accelerators
 from statelab.launch.clusters.cloud import SCRIPTS, beside_archive, bucket_workdir, flags, pack
-from statelab.launch.clusters.shipment import ARCHIVE, Shipment
+from statelab.launch.clusters.shipment import ARCHIVE, Shipment, commented
 from statelab.launch.errors import InputError
 from statelab.launch.planning.plan import Plan
 from statelab.launch.workdir.versions import PYTHON
@@ -64,7 +64,7 @@ class Gke:
         submit = [*kubectl, "create", "--filename=-"]
         if dry_run:
             click.echo(shipment.describe(ARCHIVE, "requirements.txt", f"{SCRIPTS}/start.sh"))
-            click.echo(f"# {shlex.join(upload)}\n# {shlex.join(submit)}\n{manifest}", nl=False)
+            click.echo(commented(map(shlex.join, (upload, submit))) + manifest, nl=False)
             return
         remove = shlex.join([*kubectl, "delete", "jobset,configmap", name, "--ignore-not-found"])
         with beside_archive(shipment, "kubectl") as call:

@@ -146,7 +146,12 @@ class Shipment:
             lines += [f"{folder} gets {len(self.data)} files ({size}), which each host downloads"]
         for name in shown:
             lines += ["", f"--- {name}", *self.files[name].decode().splitlines()]
-        return "".join(f"# {line}".rstrip() + "\n" for line in "\n".join(lines).splitlines())
+        return commented(lines)
+
+
+def commented(lines: Iterable[str]) -> str:
+    """A line break in a user's text stays inside the comment."""
+    return "".join(f"# {line}".rstrip() + "\n" for line in "\n".join(lines).splitlines())
 
 
 def _clash(name: str) -> InputError:

@@ -1,13 +1,16 @@
 """Reads a user's `--config` file: the settings that it gives, and its sweep."""
 
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from statelab.launch.errors import InputError
-from statelab.launch.settings import Settings, flatten, typed, unflatten
+from statelab.launch.settings import Settings, flatten, plain, typed, unflatten
 from statelab.launch.usercode.project import Project
+
+_NEAR_MISSES = {"sweep": "SWEEP", "sweeps": "SWEEP"}
+_NEAR_MISSES |= dict.fromkeys(["configure", "get_config"], "configure")
 
 
 class _Watched(ConfigDict):
@@ -35,12 +38,19 @@ def read_config_file(
     module, assigned = project.run(file), set[str]()
     if not hasattr(module, "configure") and not hasattr(module, "SWEEP"):
         raise InputError(f"{file} must define configure(config), SWEEP, or both")
-    config = _Watched.of(unflatten(preset), assigned)
-    if hasattr(module, "configure"):
-        with project.active():
-            module.configure(config)
-    settings = {k: typed(k, v, preset) for k, v in flatten(config).items() if k in assigned}
+    for name in vars(module):
+        meant = _NEAR_MISSES.get(name.lower(), name)
+        if meant != name and not hasattr(module, meant):
+            raise InputError(f"{file} defines {name}, which is not read; did you mean {meant}?")
+    config: Any = _Watched.of(unflatten(preset), assigned)
+    with project.active():
+        returned = module.configure(config) if hasattr(module, "configure") else None
+    if not isinstance(returned, ConfigDict | Mapping | None):
+        raise InputError(f"configure in {file} must change its config, or return one")
+    values = flatten(config) | flatten(returned or {})
+    assigned |= {key for key, value in values.items() if value != preset.get(key, ...)}
+    settings = {key: typed(key, value, preset) for key, value in values.items() if key in assigned}
     axes = getattr(module, "SWEEP", {})
-    if not isinstance(axes, dict) or any(np.isscalar(values) for values in axes.values()):
+    if not isinstance(axes, dict) or not all(isinstance(plain(v), list) for v in axes.values()):
         raise InputError(f"SWEEP in {file} must map each key to a list of values")
     return settings, {key: [typed(key, v, preset) for v in axes[key]] for key in axes}

@@ -1,6 +1,7 @@
 """Checks a request and expands it into cells, touching neither a device nor the workdir."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from statelab.launch import settings as settings_of
 from statelab.launch.errors import InputError, require_known
 from statelab.launch.planning.config_file import read_config_file
 from statelab.launch.planning.request import PRESETS, Request
+from statelab.launch.planning.seeds import each_once
 from statelab.launch.settings import Settings, flatten, overlaid, unflatten
 from statelab.launch.studies import find_study
 from statelab.launch.study import Cell, Study, config_for, preset_settings
@@ -63,7 +65,7 @@ def make_plan(
     require_known("preset", request.preset, PRESETS)
     if request.group is not None and request.group < 1:
         raise InputError(f"--group must be at least 1, not {request.group}")
-    seeds = None if request.seeds is None else settings_of.parse_seeds(request.seeds)
+    seeds = None if request.seeds is None else each_once(request.seeds)
     project, from_object = Project(), study is not None
     study = study or find_study(request.study, project)
     with project.active():
@@ -82,12 +84,24 @@ def make_plan(
             point = dict(zip(axes, values, strict=True))
             point |= {k: v for k, v in _derive(rules, settings | point).items() if v != usual[k]}
             jobs += jobs_at(study, request.preset, settings | usual, point, seeds)
+        _require_effect(study, jobs, given, preset)
     jobs = _chosen([_with_parent(job, parents, inherited, seeds) for job in jobs], request)
     changed = {k: v for k, v in settings.items() if k in given and (v != preset[k] or k in derived)}
-    changed |= dict.fromkeys(axes, "sweep") | ({"seeds": request.seeds} if seeds else {})
+    changed |= dict.fromkeys(axes, "sweep") | ({"seeds": request.seed_words} if seeds else {})
     changed |= {"from": Path(request.source).name} if request.source else {}
     workdir = request.workdir or f"runs/{folder_name(f'{study.name}-{request.preset}', changed)}"
     return Plan(request, study, project, settings | usual, jobs, workdir, given, from_object)
+
+
+def _require_effect(study: Study, jobs: Sequence[Job], given: set[str], preset: Settings) -> None:
+    for key in sorted(given & study.settings_help.keys()):
+        changed = [job.config for job in jobs if flatten(job.config)[key] != preset[key]]
+        if (
+            changed
+            and (needs := study.settings_help[key].needs)
+            and not any(map(needs[1], changed))
+        ):
+            raise InputError(f"{key} would change nothing: it needs {needs[0]}")
 
 
 def _with_parent(
@@ -104,10 +118,9 @@ def _with_parent(
 
 def _chosen(jobs: list[Job], request: Request) -> list[Job]:
     if request.arms is not None:
-        arms = [arm.strip() for arm in request.arms.split(",")]
-        for arm in arms:
+        for arm in request.arms or [""]:
             require_known("arm", arm, dict.fromkeys(job.cell.arm for job in jobs))
-        jobs = [job for job in jobs if job.cell.arm in arms]
+        jobs = [job for job in jobs if job.cell.arm in request.arms]
     else:
         jobs = [job for job in jobs if (job.parent if request.source else not job.cell.optional)]
     if request.source and not any(job.parent for job in jobs):
@@ -137,15 +150,15 @@ def _resolve(
     file = request.config
     assigned, axes = read_config_file(file, preset, project) if file else ({}, {})
     axes = {key: values for key, values in inherited.items() if key not in assigned} | axes
-    overrides = dict(settings_of.parse_override(text, preset) for text in request.overrides)
+    read = functools.partial(settings_of.requested, settings=preset)
+    overrides = {key: read(key, value) for key, value in request.overrides.items()}
     axes = {key: values for key, values in axes.items() if key not in overrides}
-    given = [settings_of.parse_axis(text, preset) for text in request.sweep]
-    for index, (key, _) in enumerate(given):
-        if key in overrides or key in dict(given[:index]):
-            raise InputError(f"{key} is given twice; list all its values in one --sweep")
+    given = {key: [read(key, value) for value in values] for key, values in request.sweep.items()}
+    for key in given.keys() & overrides.keys():
+        raise InputError(f"{key} is given twice; list all its values in one --sweep")
     axes = {
         key: [value for index, value in enumerate(values) if value not in values[:index]]
-        for key, values in sorted((axes | dict(given)).items())
+        for key, values in sorted((axes | given).items())
     }
     if not 1 <= (points := math.prod(map(len, axes.values()))) <= MAX_POINTS:
         raise InputError(f"the sweep has {points} points; it must have 1 to {MAX_POINTS}")
@@ -159,6 +172,7 @@ def jobs_at(
     study: Study, preset: str, settings: Settings, point: Settings, seeds: Sequence[int] | None
 ) -> list[Job]:
     config = config_for(study, preset, settings | point)
+    settings_of.require_allowed(config, study.settings_help)
     products = precision.chosen(settings | point, preset_settings(study, preset))
     require_known(precision.SETTING, products, precision.PRECISIONS)
     try:
@@ -173,7 +187,7 @@ def jobs_at(
     for cell in cells:
         if cell.recipe:
             cell.recipe.validate()
-        chosen = seeds or settings_of.parse_seeds(",".join(map(str, cell.seeds)))
+        chosen = seeds or each_once(cell.seeds)
         steps = cell.recipe.steps if cell.recipe else 0
         if not all(0 <= step <= steps for step in cell.snapshots):
             raise InputError(f"the snapshots of {cell.arm!r} must lie between steps 0 and {steps}")

@@ -1,26 +1,52 @@
-"""What a user asks of `statelab run`, in the command line's own words."""
+"""What a user asks of a run."""
 
 import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 PRESETS = ("smoke", "cpu", "paper")
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """Text that is given for a setting of another type is read as a value of that type."""
+
     study: str  # a name, or the path of a Python file
     preset: str = "cpu"
     workdir: str | None = None
-    seeds: str | None = None  # "0-4" or "7,9"
-    arms: str | None = None  # "ncr,fwm"
-    overrides: tuple[str, ...] = ()  # "task.K=12"
-    sweep: tuple[str, ...] = ()  # "train.lr=1e-3,3e-3"
+    seeds: Sequence[int | range] | None = None  # a range is a stretch of seeds, as in 0-4
+    arms: Sequence[str] | None = None
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    sweep: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     config: str | None = None  # the path of a Python file
     group: int | None = None  # the most seeds that one device trains at once
     source: str | None = None  # a workdir whose trained seeds to start from
 
+    @property
+    def seed_words(self) -> str:
+        seeds = self.seeds or ()
+        return ",".join(f"{s[0]}-{s[-1]}" if isinstance(s, range) else str(s) for s in seeds)
+
     def arguments(self) -> list[str]:
         """The words after `statelab run` that repeat this request."""
-        names = ("preset", "workdir", "seeds", "arms", "config", "group")
-        options = [f"--{name}={value}" for name in names if (value := getattr(self, name))]
-        options += [f"--from={self.source}"] if self.source else []
-        return [self.study, *options, *(f"--sweep={axis}" for axis in self.sweep), *self.overrides]
+        options = {
+            "preset": self.preset,
+            "workdir": self.workdir,
+            "seeds": self.seed_words,
+            "arms": _listed(self.arms or ()),
+            "config": self.config,
+            "group": self.group,
+            "from": self.source,
+        }
+        return [
+            self.study,
+            *(f"--{name}={value}" for name, value in options.items() if value),
+            *(f"--sweep={key}={_listed(values)}" for key, values in self.sweep.items()),
+            *(f"{key}={value}" for key, value in self.overrides.items()),
+        ]
+
+
+def _listed(values: Iterable[Any]) -> str:
+    escaped = (re.sub(r"[,()\[\]\\]", r"\\\g<0>", v) if isinstance(v, str) else v for v in values)
+    return ",".join(map(str, escaped))

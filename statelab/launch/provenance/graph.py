@@ -44,7 +44,7 @@ class Graph:
         self._open: set[int] = set()
         # A module or study holds much that is not used, so only the attributes named are followed.
         self._namespaces: dict[int, Any] = {}
-        self._attributes: set[str] = set()
+        self.attributes: set[str] = set()
         for name, value in roots.items():
             self._add(name, value)
         while self._waiting:
@@ -118,7 +118,7 @@ class Graph:
         does, name = behaviour(code), _prefix(module) + code.co_qualname
 
         def body() -> str:
-            self._attributes |= does.attributes
+            self.attributes |= does.attributes
             for used in does.globals & scope.keys():
                 self._add(_prefix(module) + used, scope[used])
             for used, value in _closure(function):
@@ -152,7 +152,7 @@ class Graph:
             owners = [base for base in kind.__mro__ if not _in_library(base.__module__)]
             scopes = [(f"{_prefix(b.__module__)}study.", vars(b)) for b in owners]
             scopes += [] if namespace is kind else [("study.", vars(namespace))]
-        wanted = self._attributes - (set() if isinstance(namespace, ModuleType) else _HOOKS)
+        wanted = self.attributes - (set() if isinstance(namespace, ModuleType) else _HOOKS)
         for prefix, scope in scopes:
             for name in wanted & scope.keys():
                 self._add(prefix + name, scope[name])

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from statelab.launch.study import Study
 
 _SUMMARIES = {
-    "ncr": "Composition reads in O(log h) against O(h) baselines, at depths never trained on",
+    "ncr": "Following a link h times in O(log h) steps, at depths never trained on",
     "ncr-cost": "Read time against depth for the same arms, out to h = 2^20 + 5",
     "ncr-bank": "Three relations over one entity set, with chains and a wrong-relation control",
     "ncr-ablation": "The NCR recipe one change at a time: what removes the plateau",
@@ -31,7 +31,11 @@ _SUMMARIES = {
 
 
 def studies() -> dict[str, str]:
-    """Each built-in study's name and summary."""
+    """Each built-in study's name and summary.
+
+    >>> "s5" in studies()
+    True
+    """
     return dict(_SUMMARIES)
 
 

@@ -11,12 +11,13 @@ from ml_collections import ConfigDict
 
 from ssm_hybrid import construction
 from statelab.launch.analysis.claims import Claim, Verdict, select
-from statelab.launch.analysis.plots import canvas, log_axis
+from statelab.launch.analysis.plots import canvas, log_axis, shades
 from statelab.launch.analysis.results import Figure, Results
-from statelab.launch.studies.sequence import HYBRID_PAPER, require_counts
+from statelab.launch.settings import Setting
+from statelab.launch.studies.sequence import HYBRID_PAPER
 from statelab.launch.studies.sequence.judging import curve, verdict
 from statelab.launch.study import Cell, Row, Study, Trained, rows_of
-from statelab.tasks.endless import Endless, Records
+from statelab.tasks.long_stream import LongStream, Records
 from statelab.tasks.permutations import ORDER, PERMUTATIONS, running_products
 
 PAIRS_AT_ONCE = 50_000
@@ -37,16 +38,32 @@ def exact(rows: pd.DataFrame) -> Verdict:
     return verdict(clauses, divisible=False)
 
 
+ARM_MEANINGS = {
+    "hybrid": "a 5 × 5 state beside an index that grows",
+}
+SETTINGS = {
+    "task.planted": Setting("Keys that are bound at the start", 1, 1024),
+    "task.lengths": Setting("Tokens between the bindings and the questions", 1, 2**31 - 1),
+}
+
+
 class ConstructionStudy(Study):
     name = "construction"
     title = "A hybrid built by hand"
+    question = (
+        "Nothing is trained: a small state tracks a product of permutations, and an index recalls"
+        " what was bound to it. Is every answer still exact after millions of tokens?"
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     claims = (
         Claim(
             "Exact",
             exact,
             "Every product and every answer is right, from a state of constant size",
             f"{HYBRID_PAPER}, Appendix A",
-            published={(): "Argued, not run"},
+            published="Argued, not run",
+            title="It stays exact, from a state of constant size",
         ),
     )
 
@@ -55,8 +72,6 @@ class ConstructionStudy(Study):
         return ConfigDict({"task": {"planted": 8, "lengths": lengths}})
 
     def cells(self, config: ConfigDict) -> list[Cell]:
-        require_counts(config, ["task.lengths"])
-        Endless(config.task.planted)
         return [Cell("hybrid")]
 
     def with_data(self, cells: Sequence[Cell], config: ConfigDict) -> Sequence[Cell]:
@@ -66,7 +81,7 @@ class ConstructionStudy(Study):
 
     def measure(self, trained: Trained) -> Iterator[Row]:
         """A length counts the tokens between the planted bindings and the queries."""
-        task = Endless(trained.config.task.planted)
+        task = LongStream(trained.config.task.planted)
         planted = task.plant(trained.key("plant"))
         normals = jnp.asarray(construction.reflections(PERMUTATIONS))
         state, index = jnp.eye(5), [_written(planted)]
@@ -90,9 +105,11 @@ class ConstructionStudy(Study):
 
     def figures(self, results: Results) -> Iterator[Figure]:
         drawing, (axes,) = canvas()
-        for metric in ("index_bytes", "state_bytes"):
+        for metric, style in shades(["index_bytes", "state_bytes"]).items():
             held = select(results.rows, metric=metric).groupby("length")["value"].max()
-            axes.plot(held.index.astype(int), held, "o-", ms=3, label=metric.split("_")[0])
+            axes.plot(
+                held.index.astype(int), held, marker="o", ms=3, label=metric.split("_")[0], **style
+            )
         log_axis(axes.xaxis)
         log_axis(axes.yaxis)
         axes.set(xlabel="tokens", ylabel="bytes")

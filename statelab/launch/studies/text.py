@@ -12,10 +12,10 @@ from ssm_hybrid.mixers import Attention, Delta, Mixer
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import state_bytes
 from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, select
-from statelab.launch.analysis.plots import canvas
+from statelab.launch.analysis.plots import arm_style, canvas
 from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.settings import Setting
 from statelab.launch.studies import sequence
-from statelab.launch.studies.sequence.measuring import mean_scores, on_fixed_examples
 from statelab.launch.study import Cell, Row, Trained, rows_of
 from statelab.tasks.text import Source, Text
 
@@ -31,18 +31,50 @@ def ranking(rows: pd.DataFrame) -> Verdict:
     costs = {arm: by_seed(rows, arm, "cache_bytes_per_token").max() for arm in ARMS}
     detail = ", ".join(f"{arm} {bits[arm].mean():.3f} at {costs[arm]:,.0f} bytes" for arm in ARMS)
     apart = len(bits[best]) > 1 and bits[best].max() < bits[second].min()
-    return Verdict(best if apart else "TIE", detail)
+    return Verdict(best, detail, "met") if apart else Verdict("TIE", detail, "missed")
+
+
+ARM_MEANINGS = {
+    "state": "gated delta-rule layers alone",
+    "hybrid": "one attention layer in four",
+    "attention": "attention layers alone",
+}
+SETTINGS = sequence.SETTINGS | {
+    "task.path": Setting("A file or folder of text; by default, Python's standard library"),
+    "task.tfds": Setting("Or a TFDS dataset's name or folder"),
+    "task.field": Setting(
+        "That dataset's feature that holds the text", needs=("task.tfds", lambda c: c.task.tfds)
+    ),
+    "task.context": Setting("Bytes in a window", 1, sequence.MOST_TOKENS),
+    "model.layers": Setting(
+        "A multiple of 4",
+        1,
+        256,
+        needs=("drop_repeated_layers=false", lambda c: not c.get("drop_repeated_layers")),
+    ),
+    "model.heads": Setting("Heads of each layer", 1, 1024),
+    "eval.windows": Setting(
+        "Held-out windows on which a seed is measured", 1, sequence.MOST_EXAMPLES
+    ),
+}
 
 
 class TextStudy(sequence.SequenceStudy):
     name = "text"
     title = "Shares of attention on real text"
+    question = (
+        "Byte-level language models of about one size are trained on the same text. What does a "
+        "share of attention layers buy in bits per byte, and what does its cache cost?"
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     data_keys = ("task.path", "task.tfds")
     claims = (
         Claim(
             "Fewest bits per byte",
             ranking,
             "An arm leads if each of its seeds beats each of the runner-up's, on held-out text",
+            title="One arm predicts the text best",
         ),
     )
 
@@ -62,7 +94,7 @@ class TextStudy(sequence.SequenceStudy):
             config.model.update(width=320, layers=8, heads=4)
             config.train.update(batch=32, steps=2000, lr=3e-3)
         if preset == "smoke":
-            config.shallow = True
+            config.drop_repeated_layers = True
             config.task.context, config.eval.windows = 8, 2
             config.model.update(width=20, heads=1)
         return config
@@ -79,7 +111,6 @@ class TextStudy(sequence.SequenceStudy):
         }
 
     def cells(self, config: ConfigDict) -> list[Cell]:
-        sequence.require_counts(config, ["task.context", "model.heads", "eval.windows"])
         if config.model.layers % PERIOD:
             raise ValueError(f"model.layers must be a multiple of {PERIOD}, for a share of 1/4")
         asked, recipe = config.task, sequence.recipe_of(config.train)
@@ -99,10 +130,11 @@ class TextStudy(sequence.SequenceStudy):
 
     def measure(self, trained: Trained) -> Iterator[Row]:
         model = cast(Backbone, trained.model)
-        held_out = cast(Text, trained.cell.task).held_out("test")
         one, two = jax.eval_shape(lambda: (model.empty(1, 1), model.empty(1, 2)))
         growth = sum(state_bytes(two).values()) - sum(state_bytes(one).values())
-        measured = mean_scores(on_fixed_examples(trained), held_out, trained.config.eval.windows)
+        measured = sequence.on_fixed_examples(trained).evaluate(
+            examples=trained.config.eval.windows
+        )
         measured["cache_bytes_per_token"] = growth
         yield from rows_of(measured)
 
@@ -112,7 +144,7 @@ class TextStudy(sequence.SequenceStudy):
             cost, bits = (
                 select(rows, metric=m)["value"] for m in ("cache_bytes_per_token", "bits_per_byte")
             )
-            axes.plot(cost, bits, "o", ms=4, label=arm)
+            axes.plot(cost, bits, **arm_style(arm))[0].set_linestyle("")
         axes.set(xlabel="cache bytes a token", ylabel="held-out bits per byte")
         drawing.legend(loc="outside right upper")
         yield Figure("text", "Quality against the cost of the cache; a dot for each seed.", drawing)

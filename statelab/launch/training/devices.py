@@ -5,8 +5,7 @@ import math
 import jax
 import numpy as np
 import psutil
-from jax import Array
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh
 from jax.stages import Compiled
 
 from statelab.launch.training.processes import from_each_process
@@ -41,13 +40,6 @@ def may_deadlock(compiled: Compiled) -> bool:
     """LAPACK calls wait on XLA's CPU thread pool, which hangs if every thread is such a call."""
     shared_pool = jax.process_count() == 1 and jax.local_device_count() > 1
     return shared_pool and 'custom_call_target="lapack_' in (compiled.as_text() or "")
-
-
-def spread(batch: Array) -> Array:
-    """Split a batch over as many of this process's devices as divide it."""
-    used = jax.local_devices()[: math.gcd(len(batch), jax.local_device_count())]
-    mesh = Mesh(np.array(used), ("data",), axis_types=(AxisType.Auto,))
-    return jax.device_put(batch, NamedSharding(mesh, PartitionSpec("data")))
 
 
 def memory_per_device() -> int:

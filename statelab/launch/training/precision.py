@@ -7,9 +7,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 
+from statelab.launch.settings import Setting
+
 SETTING = "train.precision"
 EXACT = "highest"
 PRECISIONS = (EXACT, "high", "default", "float32", "tensorfloat32", "bfloat16")  # JAX's names
+DESCRIBED = {SETTING: Setting(f"Of the model's products in training: {', '.join(PRECISIONS)}")}
 
 
 def chosen(settings: Mapping[str, Any], preset: Mapping[str, Any]) -> str:

@@ -14,7 +14,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from statelab.data.files import write_file, write_json
-from statelab.launch.terminal import note, stderr
+from statelab.launch.terminal import note, stderr, visible
 from statelab.launch.training.processes import is_leader
 
 
@@ -45,7 +45,7 @@ class Monitor:
             disable=not leading or first == steps or not _animated(),
             refresh_per_second=2,
         )
-        label = f"{self.label} × {seeds}"
+        label = f"{visible(self.label)} × {seeds}"
         task = bar.add_task(label, total=steps, completed=first, loss=np.nan)
 
         def show(step: int, losses: Sequence[float], logging: bool) -> None:

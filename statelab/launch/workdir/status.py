@@ -22,7 +22,17 @@ class SeedStatus:
 
 
 def status(workdir: epath.PathLike) -> list[SeedStatus]:
-    """One line for each seed of a running, stopped or finished sweep."""
+    """The state, step and loss of each seed of a running, stopped or finished sweep.
+
+    Args:
+        workdir: it is only read, and none of its code runs.
+
+    >>> import statelab, tempfile
+    >>> _ = statelab.run("construction", preset="smoke", workdir=(folder := tempfile.mkdtemp()))
+    A hybrid built by hand...
+    >>> [seed.state for seed in statelab.status(folder)]
+    ['done', 'done', 'done']
+    """
     store = Workdir(workdir)
     return in_parallel(lambda slot: _status(store, *slot), each_seed(store.manifest().cells))
 

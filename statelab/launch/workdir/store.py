@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 import urllib.parse
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from etils import epath
 
 from statelab.data.files import in_parallel, is_remote, read_intact, read_json, write_json
 from statelab.launch.errors import InputError
+from statelab.launch.workdir.migrations import from_format_1
 from statelab.launch.workdir.versions import versions
 
 FORMAT = 2
@@ -60,6 +62,11 @@ class Entry:
     @property
     def name(self) -> str:
         return describe(self.arm, self.columns)
+
+    @property
+    def stage_ends(self) -> list[int]:
+        ends = (v for k, v in self.definition.items() if re.fullmatch(r"curriculum\.\d+\.0", k))
+        return [round(end * self.steps) for end in ends if 0 < end < 1]
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -122,14 +129,15 @@ class Workdir:
         )
         if not isinstance(saved, dict) or not {"format", "study", "cells"} <= saved.keys():
             raise InputError(f"{file} was not written by statelab")
-        if saved["format"] == 1:  # its files open as they are, and it had no such setting
-            saved |= {"format": 2, "config": {"train.precision": "highest"} | saved["config"]}
-        if saved["format"] != FORMAT:
+        if saved["format"] not in (1, FORMAT):
             raise InputError(f"{file} has format {saved['format']}; statelab reads up to {FORMAT}")
-        cells: Any = {
-            key: [Entry(**e) for e in saved.get(key, ())] for key in ("cells", "withdrawn")
-        }
-        return Manifest(**saved | cells)
+        try:
+            saved = from_format_1(saved) if saved["format"] == 1 else saved
+            cells: Any = {k: [Entry(**e) for e in saved.get(k, ())] for k in ("cells", "withdrawn")}
+            return Manifest(**saved | cells)
+        except (TypeError, KeyError) as error:
+            cause = str(error).partition("__init__() ")[2] or f"it lacks a sound {error}"
+            raise InputError(f"{file} is not as statelab wrote it: {cause}") from error
 
     def begun(self) -> Manifest | None:
         """The manifest, unless every earlier run was refused or stopped before it did anything."""

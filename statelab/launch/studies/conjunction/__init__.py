@@ -9,18 +9,20 @@ from ml_collections import ConfigDict
 from ssm_hybrid.mixers import Attention, Delta, Mixer
 from ssm_hybrid.model import Backbone
 from statelab.launch.analysis.claims import select
-from statelab.launch.analysis.plots import canvas, colours
+from statelab.launch.analysis.plots import bands_by_arm, canvas, seed_bars
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.errors import require_known
+from statelab.launch.settings import Setting
 from statelab.launch.studies import sequence
 from statelab.launch.studies.conjunction import claims, instruments
 from statelab.launch.studies.conjunction.curricula import CURRICULA
-from statelab.launch.studies.sequence.drawing import bands_by_arm, seed_bars
 from statelab.launch.studies.sequence.judging import PASS_MARK
 from statelab.launch.study import Cell, Row, Trained
 from statelab.tasks.conjunction import Conjunction
+from statelab.tasks.permutations import ORDER
 
 DISSECTED = "hybrid"
+AXES = {"N": "bindings, N", "T": "swaps, T"}
 # The published state size. A β nearer 2, and a long tail of small rates, stop the tracking's drift.
 RECALL_FIRST = {
     "model.width": 64,
@@ -36,9 +38,65 @@ RECALL_FIRST = {
 }
 
 
+ARM_MEANINGS = {
+    "hybrid": "two delta-rule layers and then attention",
+    "hybrid_b1": "the same with β below 1, so that it cannot reflect",
+    "hybrid_window": "the same as hybrid, but attention sees only a recent window",
+    "state": "three delta-rule layers",
+    "attention8": "a transformer of eight layers",
+}
+SETTINGS = (
+    sequence.SETTINGS
+    | sequence.DELTA
+    | sequence.ATTENTION
+    | {"train.smoothing": sequence.SMOOTHING}
+    | {
+        "task.T": Setting("Swaps in a training stream", 1, sequence.MOST_TOKENS),
+        "task.least_T": Setting(
+            "If not 0, the swaps number from this to task.T", 0, sequence.MOST_TOKENS
+        ),
+        "task.loads": Setting("Numbers of bindings in training", 1, ORDER),
+        "task.padded_to": Setting(
+            "If not 0, the length to which streams are padded", 0, sequence.MOST_TOKENS
+        ),
+        "model.beta_gain": Setting("Scales β's logit, so that it can get nearer 2"),
+        "model.window": Setting("Tokens that windowed attention sees", 1, sequence.MOST_TOKENS),
+        "train.answer_weight": Setting(
+            "Of the final answer's loss, against that of the answers on the way"
+        ),
+        "train.next_token": Setting("Whether to add a next-token loss"),
+        "train.first": Setting(
+            "What the curriculum teaches first: tracking or recall",
+            needs=("train.curriculum=true", lambda c: c.train.curriculum),
+        ),
+        "eval.sequences": Setting(
+            "Streams on which a seed is measured, in each cell", 1, sequence.MOST_EXAMPLES
+        ),
+        "eval.lengths": Setting("The cells' numbers of swaps", 1, sequence.MOST_TOKENS),
+        "eval.loads": Setting("The cells' numbers of bindings", 1, ORDER),
+        "eval.lesioned": Setting(
+            "Cells (T, N) in which hybrid is measured without each kind of layer",
+            1,
+            sequence.MOST_TOKENS,
+        ),
+        "eval.far": Setting(
+            "Further cells (T, N) for hybrid alone", 1, sequence.MOST_TOKENS, may_be_empty=True
+        ),
+        "eval.probe_sequences": Setting("Streams for the linear probes", 1, sequence.MOST_EXAMPLES),
+    }
+)
+
+
 class ConjunctionStudy(sequence.SequenceStudy):
     name = "conjunction"
     title = "The conjunction of tracking and recall"
+    question = (
+        "A stream binds N permutations to values, and then gives T swaps. The answer is the value"
+        " bound to the swaps' product, so a model must both track and recall. A cell is a pair "
+        "(T, N), and to pass one is to reach 0.9 on two seeds in three."
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     claims = claims.CLAIMS
     variant = ("train.first", "recall", RECALL_FIRST)
     also_published = types.MappingProxyType({"train.steps": [240_000], "train.warmup": [7200]})
@@ -51,7 +109,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
                 | {"attention_heads": 4, "rotary": True, "window": 32},
                 "train": sequence.hybrid_training(120_000, lr=7e-4)
                 | {"answer_weight": 4.0, "smoothing": 0.0, "next_token": True}
-                | {"first": "tracking"},  # what the curriculum teaches first
+                | {"first": "tracking"},
                 "eval": {"sequences": 1024, "lengths": claims.LENGTHS, "loads": claims.LOADS}
                 | {"lesioned": (claims.LONG, claims.LOADED), "probe_sequences": 10_240}
                 | {"far": ()},
@@ -64,7 +122,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
             config.train.update(answer_weight=0.1, smoothing=0.2, next_token=False)
             config.train.update(weight_decay=0.1, decay=0.25)
         if preset == "smoke":
-            config.shallow = True
+            config.drop_repeated_layers = True
             config.task.update(T=3, loads=(2,))
             config.model.update(width=8, head_size=8, window=4)
             config.eval.update(sequences=2, lengths=(3,), loads=(2,))
@@ -114,11 +172,9 @@ class ConjunctionStudy(sequence.SequenceStudy):
         drawing, panels = canvas(2, width=10.5)
         for axes, along, fixed in zip(panels, "NT", "TN", strict=True):
             hardest = rows[fixed].max()
-            bands_by_arm(
-                axes, rows[rows[fixed] == hardest], "accuracy", along, colours(rows["arm"])
-            )
+            bands_by_arm(axes, rows[rows[fixed] == hardest], "accuracy", along, xlabel=AXES[along])
             axes.axhline(PASS_MARK, color="grey", lw=0.8, ls=":")
-            axes.set(title=f"{fixed} = {hardest}")
+            axes.set(title=f"{AXES[fixed]} = {hardest}")
         drawing.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
         yield Figure("witness", "Accuracy: the mean, in a band that spans the seeds.", drawing)
 
@@ -131,12 +187,14 @@ class ConjunctionStudy(sequence.SequenceStudy):
             seed_bars(
                 lesions,
                 {name: select(dissected, metric=m, T=T, N=N)["value"] for name, m in names.items()},
+                DISSECTED,
             )
             lesions.set(ylabel=f"accuracy at T={T}, N={N}")
             probed = dissected.groupby(["metric", "channel"])["value"]
             seed_bars(
                 probes,
                 {f"{m.removeprefix('probe_')}\nfrom {c}": values for (m, c), values in probed},
+                DISSECTED,
             )
             probes.set(ylabel="probe accuracy")
             yield Figure(
@@ -147,8 +205,6 @@ class ConjunctionStudy(sequence.SequenceStudy):
 def _check(config: ConfigDict) -> None:
     """Refuse now what would otherwise fail, or mislead, after training."""
     task = config.task
-    counts = ["task.loads", "eval.sequences", "eval.lengths", "eval.loads", "eval.probe_sequences"]
-    sequence.require_counts(config, counts)
     require_known("train.first", config.train.first, CURRICULA)
     if not task.padded_to and (len(set(task.loads)) > 1 or task.least_T not in (0, task.T)):
         raise ValueError("several task.loads or lengths need PAD tokens; set task.padded_to")
@@ -156,8 +212,6 @@ def _check(config: ConfigDict) -> None:
         cells = config[key]
         if not all(np.shape(c) == (2,) and {*map(type, c)} == {int} for c in cells):
             raise ValueError(f"{key} must list pairs (T, N), not {cells}")
-    if not config.eval.lesioned:
-        raise ValueError("eval.lesioned must list pairs (T, N), and is empty")
 
 
 STUDY = ConjunctionStudy()

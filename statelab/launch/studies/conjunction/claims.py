@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed
+from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, median
 from statelab.launch.studies.sequence import HYBRID_PAPER
 from statelab.launch.studies.sequence.judging import (
     PASS_MARK,
@@ -33,6 +33,13 @@ def passed(rows: pd.DataFrame, arm: str) -> list[tuple[int, int]]:
     return [cell for cell in GRID if passes(accuracy(rows, arm, cell))]
 
 
+def _require_learned(rows: pd.DataFrame, *rivals: str) -> None:
+    """The failure of a model that never learned says nothing of what it could hold."""
+    for arm in rivals:
+        if not median(easiest := accuracy(rows, arm, GRID[0]), dead=0) > COLLAPSED:
+            raise Vacuous(f"{arm} has not learned the easiest cell, {GRID[0]}: {listed(easiest)}")
+
+
 def hybrid_passes(rows: pd.DataFrame) -> Verdict:
     cells, hardest = passed(rows, "hybrid"), GRID[-1]
     easier = len(set(cells) - {hardest})
@@ -45,6 +52,7 @@ def hybrid_passes(rows: pd.DataFrame) -> Verdict:
 
 
 def state_is_bounded(rows: pd.DataFrame) -> Verdict:
+    _require_learned(rows, "state")
     light, heavy = (accuracy(rows, "state", (256, N)) for N in (4, 64))
     return verdict(
         {
@@ -56,6 +64,7 @@ def state_is_bounded(rows: pd.DataFrame) -> Verdict:
 
 def fits_but_fails(arm: str) -> Callable[[pd.DataFrame], Verdict]:
     def rule(rows: pd.DataFrame) -> Verdict:
+        _require_learned(rows, arm)
         short, long = (accuracy(rows, arm, (T, 4)) for T in (40, 256))
         fails = all(T < 256 for T, _ in passed(rows, arm))
         return verdict(
@@ -69,12 +78,14 @@ def fits_but_fails(arm: str) -> Callable[[pd.DataFrame], Verdict]:
 
 
 def window_fails(rows: pd.DataFrame) -> Verdict:
+    _require_learned(rows, "hybrid_window")
     cells = [cell for cell in passed(rows, "hybrid_window") if cell[1] >= 16]
     means = (f"{accuracy(rows, 'hybrid_window', (256, N)).mean():.3f}" for N in (16, 64))
     return verdict({f"passes {len(cells)} cells; means {' and '.join(means)} at T=256": not cells})
 
 
 def witness(rows: pd.DataFrame) -> Verdict:
+    _require_learned(rows, *RIVALS)
     theirs = {cell for arm in RIVALS for cell in passed(rows, arm)}
     cells = [cell for cell in passed(rows, "hybrid") if cell not in theirs]
     detail = f"only hybrid passes in {len(cells)} cells: {', '.join(map(str, cells))}"
@@ -145,49 +156,94 @@ def both_needed(rows: pd.DataFrame) -> Verdict:
     return verdict(clauses, divisible=False)
 
 
-_PASSING: list[tuple] = [
-    ("E-i", hybrid_passes, "hybrid passes (256, 64) and every easier cell", "0.801 there"),
-    ("E-ii", state_is_bounded, "state passes (256, 4), and is 0.5 or less at (256, 64)", "0.269"),
-    ("E-iii", fits_but_fails("attention8"), "attention8 passes (40, 4), fails T=256", "Fails both"),
-    ("E-iv", fits_but_fails("hybrid_b1"), "hybrid_b1 passes (40, 4), fails T=256", "Fails both"),
-    ("E-v", window_fails, "hybrid_window fails wherever N≥16", "0.275 and 0.044"),
-    ("Witness", witness, "In some cell only hybrid passes", "Met in 7 cells"),
-]
-_OTHERS: list[tuple] = [
-    (
+CLAIMS = (
+    Claim(
+        "E-i",
+        hybrid_passes,
+        f"hybrid passes (256, 64) and every easier cell; {PASS_RULE}",
+        HYBRID_PAPER,
+        published="0.801 there",
+        title="A hybrid tracks and recalls at once",
+    ),
+    Claim(
+        "E-ii",
+        state_is_bounded,
+        f"state passes (256, 4), and is 0.5 or less at (256, 64); {PASS_RULE}",
+        HYBRID_PAPER,
+        published="0.269",
+        title="A pure state does so only for few bindings",
+    ),
+    Claim(
+        "E-iii",
+        fits_but_fails("attention8"),
+        f"attention8 passes (40, 4), fails T=256; {PASS_RULE}",
+        HYBRID_PAPER,
+        published="Fails both",
+        title="A transformer fits short streams and fails on long ones",
+    ),
+    Claim(
+        "E-iv",
+        fits_but_fails("hybrid_b1"),
+        f"hybrid_b1 passes (40, 4), fails T=256; {PASS_RULE}",
+        HYBRID_PAPER,
+        published="Fails both",
+        title="So does a hybrid that cannot reflect",
+    ),
+    Claim(
+        "E-v",
+        window_fails,
+        f"hybrid_window fails wherever N≥16; {PASS_RULE}",
+        HYBRID_PAPER,
+        published="0.275 and 0.044",
+        title="A hybrid with only a window cannot recall",
+    ),
+    Claim(
+        "Witness",
+        witness,
+        f"In some cell only hybrid passes; {PASS_RULE}",
+        HYBRID_PAPER,
+        published="Met in 7 cells",
+        title="Somewhere only the hybrid succeeds",
+    ),
+    Claim(
         "D-ii(a)",
         probes,
         "The state leads on the referent and attention on the value, by 0.2 and with 0.5 or more",
-        "Failed",
+        HYBRID_PAPER,
+        published="Failed",
+        title="The state holds the product, and attention the value",
     ),
-    (
+    Claim(
         "D-ii(b)",
         lesions_differ,
         f"Losing the state costs 0.5 at {LONG}, and more than at {LOADED}; attention the reverse",
-        "Failed",
+        HYBRID_PAPER,
+        published="Failed",
+        title="Removing each kind of layer harms its own skill",
     ),
-    (
+    Claim(
         "Joint necessity",
         both_needed,
         f"Either lesion leaves every seed at {COLLAPSED} or less in both cells (not registered)",
-        "At most 0.008",
+        HYBRID_PAPER,
+        published="At most 0.008",
+        title="The hybrid needs both kinds of layer",
     ),
-    (
+    Claim(
         "Beyond",
         beyond,
         f"Every hybrid seed reaches 0.99 at {GRID[-1]} and 0.9 at {FAR} (not registered)",
-        "0.801 at the first",
+        HYBRID_PAPER,
+        published="0.801 at the first",
+        title="The hybrid holds for 2,048 swaps",
     ),
-    (
+    Claim(
         "Fair separation",
         fair_separation,
         "At some load every hybrid seed passes and every state seed is under 0.5, though state "
         "passes N=4 (not registered)",
-        "One state seed solves N=16",
+        HYBRID_PAPER,
+        published="One state seed solves N=16",
+        title="The hybrid beats a pure state that did learn",
     ),
-]
-CLAIMS = [
-    Claim(name, rule, says + suffix, HYBRID_PAPER, published={(): published})
-    for claims, suffix in [(_PASSING, f"; {PASS_RULE}"), (_OTHERS, "")]
-    for name, rule, says, published in claims
-]
+)

@@ -11,10 +11,10 @@ from jax import Array
 from ssm_hybrid.mixers import Attention
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.probes import linear_probe
-from statelab.launch.studies.sequence.measuring import mean_scores, observe
 from statelab.launch.study import Row, Trained, rows_of
+from statelab.launch.training.evaluation import joined
 from statelab.tasks.base import Model
-from statelab.tasks.conjunction import FIRST_ADDRESS, FIRST_VALUE, Conjunction, Errand
+from statelab.tasks.conjunction import FIRST_ADDRESS, FIRST_VALUE, Conjunction, Example
 from statelab.tasks.permutations import ORDER
 from statelab.tasks.tokens import VALUES
 
@@ -22,13 +22,13 @@ from statelab.tasks.tokens import VALUES
 def grid(trained: Trained) -> Iterator[Row]:
     asked = trained.config.eval
     for T, N in itertools.product(sorted(set(asked.lengths)), sorted(set(asked.loads))):
-        scores = mean_scores(trained, _at(trained, T, N), asked.sequences)
+        scores = trained.evaluate(_at(trained, T, N), asked.sequences)
         yield from rows_of(scores, T=T, N=N)
 
 
 def far(trained: Trained) -> Iterator[Row]:
     for T, N in dict.fromkeys(trained.config.eval.far):
-        scores = mean_scores(trained, _at(trained, T, N), trained.config.eval.sequences)
+        scores = trained.evaluate(_at(trained, T, N), trained.config.eval.sequences)
         yield {"metric": "far_accuracy", "value": scores["accuracy"], "T": T, "N": N}
 
 
@@ -36,7 +36,7 @@ def lesions(trained: Trained) -> Iterator[Row]:
     """With no retraining, a channel's mixers add nothing; the residual stream and MLPs stay."""
     asked, cells = trained.config.eval, dict.fromkeys(trained.config.eval.lesioned)
     for (T, N), (channel, layers) in itertools.product(cells, _channels(trained).items()):
-        scores = mean_scores(trained, _at(trained, T, N), asked.sequences, silenced=layers)
+        scores = trained.evaluate(_at(trained, T, N), asked.sequences, silenced=layers)
         yield {"metric": f"accuracy_without_{channel}", "value": scores["accuracy"], "T": T, "N": N}
 
 
@@ -44,7 +44,9 @@ def probes(trained: Trained) -> Iterator[Row]:
     """Can a channel's last mixer tell the address where nothing is bound, or the final value?"""
     asked, last = trained.config.eval, [layers[-1] for layers in _channels(trained).values()]
     task = _at(trained, trained.config.task.T, max(trained.config.task.loads))
-    features, running = observe(_mixed, trained, task, asked.probe_sequences, layers=tuple(last))
+    features, running = joined(
+        trained.observe(_mixed, task, asked.probe_sequences, layers=tuple(last))
+    )
     running = running.reshape(-1, task.T)
     unbound = running < FIRST_VALUE
     for channel, mixed in zip(_channels(trained), features, strict=True):
@@ -72,7 +74,7 @@ def _channels(trained: Trained) -> dict[str, tuple[int, ...]]:
 
 
 def _mixed(
-    model: Model, task: Conjunction, batch: Errand, layers: tuple[int, ...]
+    model: Model, task: Conjunction, batch: Example, layers: tuple[int, ...]
 ) -> tuple[list[Array], Array]:
     _, seen = model(batch.tokens, keep=task.T + 1, mutable="intermediates")
     return [

@@ -7,8 +7,16 @@ import numpy as np
 import pandas as pd
 
 from ncr.scaling.coupling import ESTIMATORS
-from statelab.launch.analysis.claims import Claim, Incomplete, Verdict, by_seed, pass_if, select
-from statelab.launch.studies.depth_scaling.own import WINDOWS
+from statelab.launch.analysis.claims import (
+    UNFINISHED,
+    Claim,
+    Incomplete,
+    Verdict,
+    by_seed,
+    pass_if,
+    select,
+)
+from statelab.launch.studies.depth_scaling.forecasts import WINDOWS
 
 SOURCE = "Eastwood, doi:10.17605/OSF.IO/Y7QGD"
 Rule = Callable[[pd.DataFrame], Verdict]
@@ -16,7 +24,7 @@ Rule = Callable[[pd.DataFrame], Verdict]
 
 def of_arm(rows: pd.DataFrame, arm: str) -> pd.DataFrame:
     rows = select(rows, arm=arm)
-    if rows.empty or len(select(rows, metric="pending")):
+    if rows.empty or len(select(rows, metric=UNFINISHED)):
         raise Incomplete(
             f"{arm} has not finished" if len(rows) else f"there are no results for {arm}"
         )
@@ -131,72 +139,93 @@ def forecast(rows: pd.DataFrame, window: str) -> Verdict:
             f"predicted, {found.observed:.2f} observed; misses {misses.min():+.3f} to "
             f"{misses.max():+.3f}"
         )
-    return Verdict(labels.index[0] if labels.iloc[0] > labels.sum() / 2 else "inconclusive", detail)
+    label = labels.index[0] if labels.iloc[0] > labels.sum() / 2 else "inconclusive"
+    outcomes = {"supported": "met", "refuted": "missed", "not evaluable": "vacuous"}
+    return Verdict(label, detail, outcomes.get(label, "partly"))
 
 
-def _claim(name: str, arm: str, rule: Rule, threshold: str, published: str = "") -> Claim:
-    return Claim(
-        name,
-        lambda rows: rule(of_arm(rows, arm)),
-        threshold,
-        SOURCE if published else "",
-        published={(): published},
-    )
+def _on(arm: str, rule: Rule) -> Rule:
+    return lambda rows: rule(of_arm(rows, arm))
 
 
 CLAIMS = (
-    _claim(
+    Claim(
         "Exact solutions",
-        "exact",
-        exact,
+        _on("exact", exact),
         "The published figures, to their last digit",
-        "R² 1.00000000, slope 1.000102, error 0.002%",
+        SOURCE,
+        published="R² 1.00000000, slope 1.000102, error 0.002%",
+        title="The estimator is exact on exact curves",
     ),
-    _claim(
+    Claim(
         "β under 3% noise",
-        "noisy",
-        noisy,
+        _on("noisy", noisy),
         "At β = 0.2/0.4/0.6/0.8, direct is within 0.02, and derivative over 0.1 too high",
-        "linearisation 0.208/0.403/0.602/0.801; derivative 0.950/0.946/0.950/0.972",
+        SOURCE,
+        published="linearisation 0.208/0.403/0.602/0.801; derivative 0.950/0.946/0.950/0.972",
+        title="One estimator survives noise, and another does not",
     ),
-    _claim(
+    Claim(
         "Gemini exponents",
-        "gemini",
-        gemini,
+        _on("gemini", gemini),
         "0.59 and 0.49",
-        "0.5904 [−1.34, 2.87], 0.4932 (SE 0.1984)",
+        SOURCE,
+        published="0.5904 [−1.34, 2.87], 0.4932 (SE 0.1984)",
+        title="The paper's language-model exponents replicate",
     ),
-    _claim("Composition laws", "laws", laws, "Each obeys its own law and no other", "15 of 15"),
-    _claim(
+    Claim(
+        "Composition laws",
+        _on("laws", laws),
+        "Each obeys its own law and no other",
+        SOURCE,
+        published="15 of 15",
+        title="Each kind of growth obeys only its own law",
+    ),
+    Claim(
         "Closed forms",
-        "consequences",
-        consequences,
+        _on("consequences", consequences),
         "Within 1e-6 of a numerical solution, and the synergy counterexample is 4/17",
-        "4/17; the crossover's errors are withdrawn",
+        SOURCE,
+        published="4/17; the crossover's errors are withdrawn",
+        title="The closed forms solve their equations",
     ),
-    _claim(
+    Claim(
         "Local β",
-        "transitions",
-        transitions,
+        _on("transitions", transitions),
         "Its sd is under 1e-6 on an exact solution, and it moves by over 0.1 in the rest",
-        "sd < 1e-6; kuramoto 1.7 → 20; logistic 0.5 → −∞; rosenbrock 0.52 → 0.98",
+        SOURCE,
+        published="sd < 1e-6; kuramoto 1.7 → 20; logistic 0.5 → −∞; rosenbrock 0.52 → 0.98",
+        title="β is steady only where the law holds",
     ),
-    _claim(
+    Claim(
         "Controls",
-        "controls",
-        controls,
+        _on("controls", controls),
         "Only real growth has 0 < β < 1 and a supported forecast; Newton's method has β > 1",
-        "no false positives; β > 1",
+        SOURCE,
+        published="no false positives; β > 1",
+        title="Curves that do not grow are not claimed",
     ),
-    _claim("Coverage", "calibration", coverage, "95% intervals cover in 90 to 98% of cases"),
-    _claim(
+    Claim(
+        "Coverage",
+        _on("calibration", coverage),
+        "95% intervals cover in 90 to 98% of cases",
+        title="The intervals cover as often as they say",
+    ),
+    Claim(
         "Selection",
-        "calibration",
-        selection,
+        _on("calibration", selection),
         "The true family wins or ties in 90%, and wins outright in 70% where no rival nests it",
+        title="The right family of curve is picked",
     ),
     *(
-        _claim(f"Blind test, {system}", system, blind, "z < 2, over the trials' spread", published)
+        Claim(
+            f"Blind test, {system}",
+            _on(system, blind),
+            "z < 2, over the trials' spread",
+            SOURCE,
+            published=published,
+            title=f"β predicts the growth of {system}",
+        )
         for system, published in {
             "attachment": "failed: 3.33 predicted, 0.34 measured",
             "rosenbrock": "failed: 20 predicted, 0.87 measured",
@@ -204,11 +233,11 @@ CLAIMS = (
         }.items()
     ),
     *(
-        _claim(
+        Claim(
             f"Forecast of {arm}, {window}",
-            arm,
-            functools.partial(forecast, window=window),
+            _on(arm, functools.partial(forecast, window=window)),
             "The label of most seeds, by the interval of predicted less observed exponent",
+            title=f"Shallow reads forecast the error of {arm} at {window} depths",
         )
         for arm in ("ncr", "fwm")
         for window in WINDOWS

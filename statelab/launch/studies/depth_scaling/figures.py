@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from statelab.launch.analysis.claims import select
-from statelab.launch.analysis.plots import canvas, colours, log_axis
+from statelab.launch.analysis.plots import arm_colour, canvas, log_axis
 from statelab.launch.analysis.results import Figure, Results
 
 
@@ -20,15 +20,24 @@ def _estimators(rows: pd.DataFrame) -> Figure:
     drawing, (axes,) = canvas()
     axes.axline((0.5, 0.5), slope=1, color="0.7", lw=0.8)
     for (name, part), marker in zip(rows.groupby("estimator"), "o+x", strict=True):
-        axes.plot(part["true_beta"].astype(float), part["value"], marker, ms=7, label=name)
-    axes.set(xlabel="true β", ylabel="estimated β", xlim=(0, 1), ylim=(0, 1))
+        axes.plot(
+            part["true_beta"].astype(float),
+            part["value"],
+            marker,
+            color="0.2",
+            mfc="none",
+            ms=7,
+            label=name,
+        )
+    axes.set(xlabel="true coupling, β", ylabel="estimated coupling", xlim=(0, 1), ylim=(0, 1))
     drawing.legend(loc="outside right upper")
     return Figure("estimators", "Three estimators on exact solutions with 3% noise.", drawing)
 
 
 def _forecasts(results: Results) -> Figure:
     drawing, (axes,) = canvas()
-    for arm, colour in colours(select(results.rows, metric="forecast")["arm"]).items():
+    for arm in select(results.rows, metric="forecast")["arm"].unique():
+        colour = arm_colour(arm)
         curves = select(results.rows, arm=arm).dropna(subset="h").astype({"h": int})
         error, forecast = (
             select(curves, metric=metric).pivot(index="h", columns="seed", values="value")
@@ -41,7 +50,9 @@ def _forecasts(results: Results) -> Figure:
     log_axis(axes.xaxis)
     log_axis(axes.yaxis)
     lowest = select(results.rows, metric="error")["value"].min()
-    axes.set(xlabel="depth h", ylabel="error, 1 − cosine", ylim=(max(lowest / 2, 1e-9), 4))
+    axes.set(
+        xlabel="links followed, h", ylabel="error, 1 − cosine", ylim=(max(lowest / 2, 1e-9), 4)
+    )
     drawing.legend(loc="outside right upper")
     caption = "Each seed's error (points), and the forecast sealed from the shaded depths (lines)."
     return Figure("forecasts", caption, drawing)

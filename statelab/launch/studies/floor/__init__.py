@@ -10,10 +10,11 @@ from ssm_hybrid.mixers import Attention, Delta, Mixer
 from ssm_hybrid.model import Backbone
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.errors import require_known
+from statelab.launch.settings import Setting
 from statelab.launch.studies import sequence
 from statelab.launch.studies.floor import claims, figures, instruments
 from statelab.launch.study import Cell, Row, Trained
-from statelab.tasks.apple import Apple
+from statelab.tasks.bindings import Bindings
 
 OVERLAPS = {"high": 1.0, "low": 0.0, "mixed": 0.5}
 LAYOUTS = {"early": 0.0, "late": 1.0, "mixed": 0.5}
@@ -23,9 +24,50 @@ EARLY = 400 / 12_000  # the share of the steps at which a checkpoint counts as u
 CURRICULUM = [(0.525, 24, (2, 4, 6), 6), (0.685, 104, (4, 8, 16, 32), 16)]
 
 
+ARM_MEANINGS = {
+    "state64": "two delta-rule layers, with 64 numbers of state",
+    "state256": "the same with 256",
+    "state1024": "the same with 1,024",
+    "hybrid": "a delta-rule layer and then attention",
+    "hybrid_b1": "the same with β below 1",
+    "hybrid_window": "the same, but attention sees only a recent window",
+    "window": "two layers of windowed attention",
+    "attention": "two layers of full attention",
+    "hybrid_wide": "hybrid at twice the width, so that it holds as many bytes as attention",
+}
+SETTINGS = (
+    sequence.SETTINGS
+    | sequence.ATTENTION
+    | {
+        "task.length": Setting("Tokens in a stream", 1, sequence.MOST_TOKENS),
+        "task.loads": Setting("Numbers of bindings, N", 1, sequence.MOST_TOKENS),
+        "task.overlap": Setting("How like the keys the distractors are: high, low or mixed"),
+        "task.layout": Setting("Where the bindings lie: early, late or mixed"),
+        "task.block": Setting("How many bindings in a row share a value", 1, sequence.MOST_TOKENS),
+        "task.collisions": Setting(
+            "Further values bound to each key, which no model can tell apart", 0, 255
+        ),
+        "model.window": Setting("Tokens that windowed attention sees", 1, sequence.MOST_TOKENS),
+        "model.recency": Setting("How strongly a first attention layer starts on recent tokens"),
+        "train.queries": Setting("Questions at the end of a training stream", 1, 2**16),
+        "train.next_token": Setting("Whether to add a next-token loss"),
+        "eval.sequences": Setting(
+            "Streams on which a seed is measured, at each load", 1, sequence.MOST_EXAMPLES
+        ),
+    }
+)
+
+
 class FloorStudy(sequence.SequenceStudy):
     name = "floor"
-    title = "The information floor"
+    title = "The information floor: recall from a state of fixed size"
+    question = (
+        "A stream binds N keys to values, goes on with look-alike distractors, and then asks for "
+        "one value. A state of fixed size must err once N is large, and attention over the whole "
+        "stream need not."
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     compared = tuple(claims.MAIN)
     claims = claims.CLAIMS
     also_published = types.MappingProxyType(
@@ -42,7 +84,7 @@ class FloorStudy(sequence.SequenceStudy):
     def config(self, preset: str) -> ConfigDict:
         config = ConfigDict(
             {
-                "task": {"length": 512, "loads": Apple.loads, **claims.MAIN},
+                "task": {"length": 512, "loads": Bindings.loads, **claims.MAIN},
                 "model": {"width": 128, "attention_heads": 4, "rotary": True, "window": 32}
                 | {"recency": 0.0},
                 "train": sequence.hybrid_training(12_000, lr=7e-4)
@@ -57,7 +99,7 @@ class FloorStudy(sequence.SequenceStudy):
         if preset == "cpu":
             config.train.update(optimizer="soap", decay=0.28)
         if preset == "smoke":
-            config.shallow = True
+            config.drop_repeated_layers = True
             config.task.update(length=16, loads=(2, 4))
             config.model.update(width=8, window=4)
             config.train.queries, config.eval.sequences = 1, 2
@@ -112,15 +154,14 @@ class FloorStudy(sequence.SequenceStudy):
         return figures.draw(results.rows)
 
 
-def _task(config: ConfigDict) -> Apple:
+def _task(config: ConfigDict) -> Bindings:
     asked = config.task
-    sequence.require_counts(config, ["task.loads", "task.block", "eval.sequences"])
     require_known("overlap", asked.overlap, OVERLAPS)
     require_known("layout", asked.layout, LAYOUTS)
     if any(number % 2 for number in (asked.length, *asked.loads)):
         raise ValueError("task.length and task.loads must be even, so that no stream needs a PAD")
-    Apple(asked.length, (max(asked.loads),))  # only collisions may crowd a load out
-    return Apple(
+    Bindings(asked.length, (max(asked.loads),))  # only collisions may crowd a load out
+    return Bindings(
         asked.length,
         _fitting(asked.loads, asked.length, asked.collisions) or asked.loads,
         config.train.queries,
@@ -133,10 +174,10 @@ def _task(config: ConfigDict) -> Apple:
 
 
 def _fitting(loads: tuple[int, ...], length: int, collisions: int) -> tuple[int, ...]:
-    return tuple(sorted({N for N in loads if Apple.capacity(length, max(collisions, 0)) >= N}))
+    return tuple(sorted({N for N in loads if Bindings.capacity(length, max(collisions, 0)) >= N}))
 
 
-def _curriculum(task: Apple) -> list[tuple[float, Apple]]:
+def _curriculum(task: Bindings) -> list[tuple[float, Bindings]]:
     """Shorter streams first, without collisions, which would hide how to match a key."""
     stages = []
     for end, length, loads, queries in CURRICULUM:

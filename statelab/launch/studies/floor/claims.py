@@ -1,13 +1,20 @@
 """The registered predictions of Experiments B and D. Errors are means over all seeds."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from statelab.launch.analysis.claims import Claim, Incomplete, Vacuous, Verdict, by_seed, select
+from statelab.launch.analysis.claims import (
+    Claim,
+    Incomplete,
+    Vacuous,
+    Verdict,
+    by_seed,
+    met_if,
+    select,
+)
 from statelab.launch.studies.floor import bounds
 from statelab.launch.studies.sequence import HYBRID_PAPER
 from statelab.launch.studies.sequence.judging import curve, listed, verdict
@@ -84,7 +91,7 @@ def scissors(rows: pd.DataFrame) -> Verdict:
             f"state64 {pure[128]:.3f} at N=128": pure[128] > 0.5,
         }
     )
-    return judged if worst <= 0.5 else judged._replace(label="Failed")
+    return judged if worst <= 0.5 else Verdict("Failed", judged.detail)
 
 
 def horizon(rows: pd.DataFrame) -> Verdict:
@@ -148,14 +155,14 @@ def falsification(rows: pd.DataFrame) -> Verdict:
     if np.isnan(pure):
         raise Incomplete("no load reaches x=8")
     detail = f"least errors: pure states {pure:.3f} at x≥8, hybrid {hybrid:.3f} at x≥4"
-    return Verdict("Falsified" if pure <= 0.1 or hybrid > 0.5 else "Not falsified", detail)
+    return met_if(not (pure <= 0.1 or hybrid > 0.5), ("Not falsified", "Falsified"), detail)
 
 
 def collision_control(rows: pd.DataFrame) -> Verdict:
     error_floor, loss_floor = bounds.collision_floor(rows["collisions"].iloc[0])
     error = errors(rows, "hybrid") - error_floor
     loss = errors(rows, "hybrid", "log_loss") - loss_floor
-    label, detail = verdict(
+    judged = verdict(
         {
             f"error {error.min():+.3f} to {error.max():+.3f} from {error_floor:.3f}": (
                 error.abs() <= 0.05
@@ -165,6 +172,7 @@ def collision_control(rows: pd.DataFrame) -> Verdict:
             ).all(),
         }
     )
+    label, detail = judged.label, judged.detail
     if error.min() < -0.02:
         detail += "; over 0.02 below the floor, which is sampling noise or a bug"
     return Verdict("Failed" if error.max() > 0.15 else label, detail)
@@ -206,59 +214,87 @@ def equal_bytes(rows: pd.DataFrame) -> Verdict:
     )
 
 
-def _claim(
-    name: str, rule: Callable[..., Verdict], says: str, published: str, **scope: Any
-) -> Claim:
-    return Claim(
-        name, rule, says, HYBRID_PAPER, published={(): published}, **scope or {"only": MAIN}
-    )
-
-
-_ACROSS = {"across": tuple(MAIN)}
 CLAIMS = (
-    _claim(
-        "B-i", rise, "A pure state's error never falls with N, and is over 0.5 at x≥4", "Supported"
+    Claim(
+        "B-i",
+        rise,
+        "A pure state's error never falls with N, and is over 0.5 at x≥4",
+        HYBRID_PAPER,
+        only=MAIN,
+        published="Supported",
+        title="A fixed state errs more as the load grows",
     ),
-    _claim("B-ii", collapse, "The three states agree within 0.1 at equal x", "Partial: up to 0.15"),
-    _claim(
+    Claim(
+        "B-ii",
+        collapse,
+        "The three states agree within 0.1 at equal x",
+        HYBRID_PAPER,
+        only=MAIN,
+        published="Partial: up to 0.15",
+        title="Its error depends only on load over size",
+    ),
+    Claim(
         "B-iii",
         scissors,
         "Up to N=128 hybrid errs at most 0.05, and there state64 errs over 0.5",
-        "Partial: 0.060 and 0.994; met at twice the steps",
+        HYBRID_PAPER,
+        only=MAIN,
+        published="Partial: 0.060 and 0.994; met at twice the steps",
+        title="One attention layer removes the floor",
     ),
-    _claim(
+    Claim(
         "B-iv",
         horizon,
         "A window errs at most 0.1 inside, and is at chance outside",
-        "Partial",
-        **_ACROSS,
+        HYBRID_PAPER,
+        across=tuple(MAIN),
+        published="Partial",
+        title="A window recalls only what is inside it",
     ),
-    _claim("B-v", fano, "No pure state beats the Fano floor at 16 bits a scalar", "Supported"),
-    _claim(
+    Claim(
+        "B-v",
+        fano,
+        "No pure state beats the Fano floor at 16 bits a scalar",
+        HYBRID_PAPER,
+        only=MAIN,
+        published="Supported",
+        title="No state beats the bound from information theory",
+    ),
+    Claim(
         "B-vi",
         overlap,
         "High overlap adds error, and less to a hybrid's",
-        "Partial: no effect",
-        **_ACROSS,
+        HYBRID_PAPER,
+        across=tuple(MAIN),
+        published="Partial: no effect",
+        title="Look-alike distractors add error",
     ),
-    _claim(
+    Claim(
         "B-vii",
         compressibility,
         "With values repeated c times, N50 follows an entropy of 8 − log₂c bits",
-        "Partial: at c=16, not at 4",
-        **_ACROSS,
+        HYBRID_PAPER,
+        across=tuple(MAIN),
+        published="Partial: at c=16, not at 4",
+        title="A state holds more bindings if they compress",
     ),
-    _claim(
+    Claim(
         "B-viii",
         window_only,
         "A window-only hybrid errs over 0.5 at x≥4, like a pure state",
-        "Supported",
+        HYBRID_PAPER,
+        only=MAIN,
+        published="Supported",
+        title="Windowed attention does not remove the floor",
     ),
-    _claim(
+    Claim(
         "B falsification",
         falsification,
         "Falsified if a pure state errs 0.1 or less at x≥8, or hybrid over 0.5 throughout x≥4",
-        "Not falsified",
+        HYBRID_PAPER,
+        only=MAIN,
+        published="Not falsified",
+        title="No result contradicts the theory outright",
     ),
     Claim(
         "Collision control",
@@ -269,17 +305,24 @@ CLAIMS = (
         only={"overlap": "high", "layout": "early", "block": 1},
         unless={"collisions": 0},
         published={(1,): "Both met", (3,): "Error met, loss not", (7,): "Error met, loss not"},
+        title="With ambiguous keys, error meets its exact floor",
     ),
-    _claim(
+    Claim(
         "Equal bytes",
         equal_bytes,
         "If attention errs at most 0.05, WIN when a hybrid of its bytes errs less (not registered)",
-        "attention errs 0.912",
+        HYBRID_PAPER,
+        only=MAIN,
+        published="attention errs 0.912",
+        title="A hybrid beats attention that holds as many bytes",
     ),
-    _claim(
+    Claim(
         "D-i",
         alignment,
         "Only solving hybrids' blocks align (mutual k-NN) above their initial values",
-        "Failed: 0.284 against 0.576",
+        HYBRID_PAPER,
+        only=MAIN,
+        published="Failed: 0.284 against 0.576",
+        title="The two layers of a solving hybrid grow alike",
     ),
 )

@@ -1,13 +1,9 @@
 """What the four `gating-*` studies share."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pandas as pd
 from jax import Array
-from matplotlib.axes import Axes
 
 from statelab.launch.analysis.claims import Incomplete, interval
 from statelab.launch.training.keys import derive_key
@@ -36,13 +32,3 @@ def paired(first: pd.Series, second: pd.Series) -> pd.Series:
 
 def with_interval(values: pd.Series, sign: str = "") -> str:
     return "{0:{3}.3f} [{1:{3}.3f}, {2:{3}.3f}]".format(*interval(values), sign)
-
-
-def plot_band(axes: Axes, rows: pd.DataFrame, x: str, **style: Any) -> None:
-    """The mean over seeds against a condition, with its interval if there are seeds enough."""
-    groups = rows.groupby(x)["value"]
-    at = groups.mean().index.astype(float)
-    (line,) = axes.plot(at, groups.mean(), **style)
-    if rows["seed"].nunique() > 1:
-        _, low, high = np.transpose([interval(values) for _, values in groups])
-        axes.fill_between(at, low, high, color=line.get_color(), alpha=0.15, lw=0)

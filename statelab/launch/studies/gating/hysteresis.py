@@ -14,14 +14,21 @@ from ml_collections import ConfigDict
 
 from ssm_hybrid.memory import Delta, Gated, MatrixMemory, Rule
 from ssm_hybrid.memory.rules import State
-from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, interval, select
-from statelab.launch.analysis.plots import canvas, log_axis
+from statelab.launch.analysis.claims import (
+    Claim,
+    Vacuous,
+    Verdict,
+    by_seed,
+    interval,
+    met_if,
+    select,
+)
+from statelab.launch.analysis.plots import arm_colour, arm_style, band, canvas, confidence, log_axis
 from statelab.launch.analysis.results import Figure, Results
-from statelab.launch.settings import require_ranges
+from statelab.launch.settings import Setting
 from statelab.launch.studies.gating import (
     OURS,
     paired,
-    plot_band,
     tuning_keys,
     unit_vectors,
     with_interval,
@@ -129,15 +136,45 @@ def persistence(arm: str, rows: pd.DataFrame) -> Verdict:
     if not by_seed(rows, arm, "travel", leg=leg).mean() > FOLLOWS_ABOVE:
         raise Vacuous(f"{arm} does not follow the input")
     persists = interval(paired(slow, lag))[1] > 0.02 and slow.mean() >= PERSISTS_ABOVE * fast.mean()
-    return Verdict(
-        "LOOP" if persists else "NO-LOOP",
+    return met_if(
+        persists,
+        ("LOOP", "NO-LOOP"),
         f"area {with_interval(slow)}, from {fast.mean():.3f}; ungated {lag.mean():.3f}",
     )
 
 
+ARM_MEANINGS = {
+    "ungated": "the delta rule, which only lags",
+    "gate": "writes if μΔ passes a threshold",
+    "gate-smooth": "the same with a soft threshold",
+    "size-gate": "a control that writes if the update is large",
+}
+SETTINGS = {
+    "task.d": Setting("Dimensions of a key or value", 2, 64),
+    "task.rank": Setting("Dimensions of the subspace", 1, lambda c: c.task.d - 1),
+    "task.step": Setting("The delta rule's step", 0.0, 2.0),
+    "task.noise": Setting("Lengths of the errors in the values", 0.0, 100.0),
+    "task.looks": Setting("Times that the state is measured in each direction", 2, 1000),
+    "eval.fastest_leg": Setting(
+        "Tokens in one direction of the fastest sweep", lambda c: c.task.looks, 2**14
+    ),
+    "eval.slowings": Setting("Slower sweeps, each four times as long as the last", 1, 7),
+    "tune.thresholds": Setting("The gate's candidates", 1e-6, 100.0),
+    "tune.seeds": Setting("Seeds on which they are tried", 1, 100),
+}
+
+
 class HysteresisStudy(Study):
     name = "gating-hysteresis"
-    title = "Subspace gating, E3: hysteresis"
+    title = "Subspace gating: hysteresis"
+    question = (
+        "A test-time memory is a matrix that learns as it reads. The note proposes to write only "
+        "when an update turns the memory's leading subspace, by an angle μΔ. As an input is swept"
+        " up and then down, does the gated memory trace a loop that stays open however slow the "
+        "sweep?"
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     claims = tuple(
         Claim(
             name,
@@ -146,6 +183,7 @@ class HysteresisStudy(Study):
             f"one, and it keeps {PERSISTS_ABOVE} of the area at four times the speed (a lag, 0.25)",
             OURS,
             per=["path", "noise"],
+            title=f"With {arm}, the loop outlasts a slower sweep",
         )
         for name, arm in [
             ("Hysteresis", "gate"),
@@ -158,7 +196,7 @@ class HysteresisStudy(Study):
         config = ConfigDict(
             {
                 "task": {"d": 8, "rank": 2, "step": 0.5, "noise": (0.0, 0.1), "looks": 64},
-                "eval": {"fastest_leg": 128, "slowings": 3},  # each makes a leg four times as long
+                "eval": {"fastest_leg": 128, "slowings": 3},
                 "tune": {"thresholds": (0.02, 0.05, 0.1, 0.2, 0.4), "seeds": 3},
             }
         )
@@ -170,18 +208,6 @@ class HysteresisStudy(Study):
 
     def cells(self, config: ConfigDict) -> list[Cell]:
         task = config.task
-        limits = {
-            "task.d": (2, 64),
-            "task.rank": (1, task.d - 1),
-            "task.step": (0.0, 2.0),
-            "task.noise": (0.0, 100.0),
-            "task.looks": (2, 1000),
-            "eval.fastest_leg": (task.looks, 2**14),
-            "eval.slowings": (1, 7),
-            "tune.thresholds": (1e-6, 100.0),
-            "tune.seeds": (1, 100),
-        }
-        require_ranges(config, limits)
         if config.eval.fastest_leg % task.looks:
             raise ValueError(f"eval.fastest_leg must be a multiple of task.looks, {task.looks}")
         return [Cell(arm, seeds=range(10)) for arm in ARMS]
@@ -191,7 +217,7 @@ class HysteresisStudy(Study):
         legs = [config.eval.fastest_leg * 4**n for n in range(config.eval.slowings + 1)]
         thresholds = np.zeros(len(sweep.conditions))
         if arm != "ungated":
-            thresholds = tune(sweep, arm, legs[-1], **config.tune)
+            thresholds = tune(sweep, arm, legs[-1], config.tune.thresholds, config.tune.seeds)
             for condition, threshold in zip(sweep.conditions, thresholds, strict=True):
                 yield from rows_of({"tuned_threshold": threshold}, **condition)
         for leg in legs:
@@ -208,14 +234,18 @@ class HysteresisStudy(Study):
         parts = results.rows.groupby(["path", "noise"], sort=False)
         (areas, upper), (loops, lower) = (canvas(len(parts), 11, 3.2) for _ in range(2))
         for above, below, ((path, noise), part) in zip(upper, lower, parts, strict=True):
-            for index, (arm, rows) in enumerate(part.groupby("arm", sort=False)):
-                style = {"color": f"C{index}", "label": arm}
-                plot_band(above, select(rows, metric="area"), "leg", marker="o", ms=4, **style)
-                plot_band(below, select(rows, metric="forward"), "s", **style)
-                plot_band(below, select(rows, metric="reverse"), "s", color=f"C{index}", ls="--")
+            for arm, rows in part.groupby("arm", sort=False):
+                colour = arm_colour(arm)
+                band(above, select(rows, metric="area"), "leg", confidence, **arm_style(arm))
+                band(
+                    below, select(rows, metric="forward"), "s", confidence, color=colour, label=arm
+                )
+                band(below, select(rows, metric="reverse"), "s", confidence, color=colour, ls="--")
             log_axis(above.xaxis)
-            above.set(xlabel="tokens in a leg", ylim=(-0.1, 1), title=f"{path}, noise {noise:g}")
-            below.set(xlabel="input s", title=above.get_title())
+            above.set(
+                xlabel="tokens in one direction", ylim=(-0.1, 1), title=f"{path}, noise {noise:g}"
+            )
+            below.set(xlabel="the swept input", title=above.get_title())
         for drawing, axes, label in [(areas, upper[0], "loop area"), (loops, lower[0], "state")]:
             axes.set(ylabel=label)
             drawing.legend(*axes.get_legend_handles_labels(), loc="outside right upper")

@@ -14,13 +14,12 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from ssm_hybrid.memory import Delta, MLPMemory, grassmann_distance, spectral_gap, top_subspace
-from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, select
-from statelab.launch.analysis.plots import canvas, log_axis
+from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, met_if, select
+from statelab.launch.analysis.plots import arm_style, band, canvas, confidence, log_axis
 from statelab.launch.analysis.results import Figure, Results
-from statelab.launch.settings import require_ranges
+from statelab.launch.settings import Setting
 from statelab.launch.studies.gating import (
     OURS,
-    plot_band,
     tuning_keys,
     unit_vectors,
     with_interval,
@@ -113,30 +112,56 @@ def _judged(rows: pd.DataFrame, metric: str, source: str = "sphere") -> pd.Serie
 
 def redrawn(source: str, rows: pd.DataFrame) -> Verdict:
     variation, agrees = _judged(rows, "variation", source), _judged(rows, "agreement", source)
-    return Verdict(
-        "STABLE" if variation.mean() <= 0.1 and agrees.mean() >= 0.9 else "UNSTABLE",
+    return met_if(
+        variation.mean() <= 0.1 and agrees.mean() >= 0.9,
+        ("STABLE", "UNSTABLE"),
         f"variation {with_interval(variation)}, agreement {with_interval(agrees)}",
     )
 
 
 def other_source(rows: pd.DataFrame) -> Verdict:
     agrees = _judged(rows, "source_agreement")
-    return Verdict(
-        "STABLE" if agrees.mean() >= 0.9 else "UNSTABLE", f"agreement {with_interval(agrees)}"
+    return met_if(
+        agrees.mean() >= 0.9, ("STABLE", "UNSTABLE"), f"agreement {with_interval(agrees)}"
     )
 
 
 def between_steps(rows: pd.DataFrame) -> Verdict:
     redraw, turn = _judged(rows, "redraw_turn"), _judged(rows, "turn")
-    return Verdict(
-        "STABLE" if redraw.mean() <= 0.1 * turn.mean() else "UNSTABLE",
+    return met_if(
+        redraw.mean() <= 0.1 * turn.mean(),
+        ("STABLE", "UNSTABLE"),
         f"a redraw alone turns the subspace {redraw.mean():.3f} rad, a write {turn.mean():.3f}",
     )
+
+
+ARM_MEANINGS = {
+    "mlp": "a two-layer MLP memory",
+    "linear": "the same with no activation, which shows the instrument's floor",
+}
+SETTINGS = {
+    "task.d": Setting("Dimensions of a key or value", 2, 128),
+    "task.hidden": Setting("The MLP's hidden units", 1, 1024),
+    "task.pairs": Setting("Pairs that it learns", 1, 1024),
+    "task.length": Setting("Writes in which it learns them", 1, 10**6),
+    "task.writes": Setting("Further writes, whose turns are measured", 2, 256),
+    "eval.rank": Setting("Dimensions of the subspace", 1, lambda c: c.task.d - 1),
+    "eval.probes": Setting("Sizes of the batch of probes", 1, 4096),
+    "eval.draws": Setting("Batches drawn at each size", 2, 100),
+}
 
 
 class MLPStudy(Study):
     name = "gating-mlp"
     title = "Subspace gating: an MLP memory's probes"
+    question = (
+        "A test-time memory is a matrix that learns as it reads. The note proposes to write only "
+        "when an update turns the memory's leading subspace, by an angle μΔ. An MLP has no one "
+        "matrix, so it is linearised on a batch of probes. Does μΔ survive drawing that batch "
+        "again?"
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     claims = (
         *(
             Claim(
@@ -145,20 +170,26 @@ class MLPStudy(Study):
                 f"With {JUDGED_AT} probes, μΔ's coefficient of variation across draws is at most "
                 "0.1, and gates agree on 90% of writes",
                 OURS,
+                title=f"The gate decides alike when probes are redrawn {where}",
             )
-            for source, name in [("sphere", "Redrawn probes"), ("near", "Redrawn near the keys")]
+            for source, name, where in [
+                ("sphere", "Redrawn probes", "anywhere"),
+                ("near", "Redrawn near the keys", "near the stored keys"),
+            ]
         ),
         Claim(
             "Another distribution",
             other_source,
             "Gates agree on 90% of writes when probes are drawn near the stored keys instead",
             OURS,
+            title="The gate decides alike on probes from elsewhere",
         ),
         Claim(
             "Redrawn between steps",
             between_steps,
             "A redraw alone turns the subspace at most a tenth as far as the median write",
             OURS,
+            title="A redraw turns the subspace far less than a write",
         ),
     )
 
@@ -175,17 +206,6 @@ class MLPStudy(Study):
         return config
 
     def cells(self, config: ConfigDict) -> list[Cell]:
-        limits = {
-            "task.d": (2, 128),
-            "task.hidden": (1, 1024),
-            "task.pairs": (1, 1024),
-            "task.length": (1, 10**6),
-            "task.writes": (2, 256),
-            "eval.rank": (1, config.task.d - 1),
-            "eval.probes": (1, 4096),
-            "eval.draws": (2, 100),
-        }
-        require_ranges(config, limits)
         return [Cell(arm, seeds=range(10)) for arm in ACTIVATIONS]
 
     def measure(self, trained: Trained) -> Iterator[Row]:
@@ -228,7 +248,8 @@ class MLPStudy(Study):
             for (arm, source), part in select(results.rows, metric=metric).groupby(
                 ["arm", "source"]
             ):
-                plot_band(axes, part, "probes", marker="o", ms=4, label=f"{arm}, {source}")
+                style = {"label": f"{arm}, {source}", "ls": "-" if source == "sphere" else ":"}
+                band(axes, part, "probes", confidence, **arm_style(arm) | style)
             log_axis(axes.xaxis)
             axes.set(xlabel="probes", ylabel=label)
         drawing.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")

@@ -8,10 +8,10 @@ from ml_collections import ConfigDict
 from scipy import stats
 
 from ssm_hybrid.memory import grassmann_distance, top_subspace, wedin_bound
-from statelab.launch.analysis.claims import Claim, Verdict, by_seed, select
+from statelab.launch.analysis.claims import Claim, Verdict, by_seed, met_if, select
 from statelab.launch.analysis.plots import canvas, log_axis
 from statelab.launch.analysis.results import Figure, Results
-from statelab.launch.settings import require_ranges
+from statelab.launch.settings import Setting
 from statelab.launch.studies.gating import IMMUNE_BELOW, NOTE
 from statelab.launch.study import Cell, Row, Study, Trained, rows_of
 
@@ -91,8 +91,9 @@ def _mean(rows: pd.DataFrame, metric: str, **conditions: str) -> float:
 
 def separation(rows: pd.DataFrame) -> Verdict:
     pearson, spearman = (_mean(rows, metric) for metric in PUBLISHED)
-    return Verdict(
-        "SURVIVES" if abs(pearson) <= 0.8 and abs(spearman) <= 0.8 else "KILLED",
+    return met_if(
+        abs(pearson) <= 0.8 and abs(spearman) <= 0.8,
+        ("SURVIVES", "KILLED"),
         f"Pearson {pearson:.3f}, Spearman {spearman:.3f}; one band spans "
         f"{_mean(rows, 'band_spread'):.2f} rad, {_mean(rows, 'band_spread_share'):.0%} of all",
     )
@@ -120,31 +121,57 @@ def disjoint_regimes(rows: pd.DataFrame) -> Verdict:
     )
 
 
+ARM_MEANINGS = {
+    "ensemble": "random matrices with three kinds of spectrum, and 18 updates to each",
+}
+SETTINGS = {
+    "task.d": Setting("The side of a matrix", 3, 2048),
+    "task.rank": Setting("Dimensions of the subspace", 2, lambda c: c.task.d - 1),
+    "task.matrices": Setting("For each kind of spectrum", 1, 10_000),
+}
+
+
 class SeparationStudy(Study):
     name = "gating-separation"
-    title = "Subspace gating, E1: size against turn"
+    title = "Subspace gating: size against turn"
+    question = (
+        "A test-time memory is a matrix that learns as it reads. The note proposes to write only "
+        "when an update turns the memory's leading subspace, by an angle μΔ. That adds something "
+        "only if an update's size does not already say how far it turns the subspace."
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     claims = (
         Claim(
             "Separation",
             separation,
             "KILLED if either correlation of ‖ΔM‖ with μΔ is beyond ±0.8",
             NOTE,
-            published={(): "Pearson -0.083, Spearman -0.347; 3.07 rad, 100%"},
+            published="Pearson -0.083, Spearman -0.347; 3.07 rad, 100%",
+            title="An update's size does not predict its turn",
         ),
-        Claim("Replication", replication, "Both correlations within 0.03 of the published", NOTE),
+        Claim(
+            "Replication",
+            replication,
+            "Both correlations within 0.03 of the published",
+            NOTE,
+            title="The published correlations replicate",
+        ),
         Claim(
             "Noise law",
             noise_law,
             "Under noise, μΔ follows ‖E‖/gap more closely than either alone (Spearman)",
             NOTE,
-            published={(): "0.87, 0.80, -0.44; 0.0015 / 0.0049 / 0.036 / 0.36 / 0.96"},
+            published="0.87, 0.80, -0.44; 0.0015 / 0.0049 / 0.036 / 0.36 / 0.96",
+            title="Noise turns the subspace by its size over the spectral gap",
         ),
         Claim(
             "Disjoint regimes",
             disjoint_regimes,
             "No noise update has ‖E‖/gap under 0.1 at near-degeneracy, and some do at a wide gap",
             NOTE,
-            published={(): "0 near-degenerate"},
+            published="0 near-degenerate",
+            title="Only a wide gap makes the subspace immune to noise",
         ),
     )
 
@@ -154,9 +181,6 @@ class SeparationStudy(Study):
         )
 
     def cells(self, config: ConfigDict) -> list[Cell]:
-        # The spectra need two kept directions, and one dropped.
-        limits = {"task.d": (3, 2048), "task.rank": (2, config.task.d - 1)}
-        require_ranges(config, limits | {"task.matrices": (1, 10_000)})
         return [Cell(ARM, seeds=[0])]
 
     def measure(self, trained: Trained) -> Iterator[Row]:
@@ -178,8 +202,16 @@ class SeparationStudy(Study):
         right.plot(ratio, np.arcsin(wedin_bound(ratio, 1)), "k--", lw=1, label="Wedin bound")
         for axis in (left.xaxis, right.xaxis, right.yaxis):
             log_axis(axis)
-        left.set(xlabel="‖ΔM‖", ylabel="μΔ (rad)", title="Every update")
-        right.set(xlabel="‖E‖ / gap", title="Noise alone")
+        left.set(
+            xlabel="the update's size, ‖ΔM‖",
+            ylabel="the subspace's turn, μΔ (rad)",
+            title="Every update",
+        )
+        right.set(
+            xlabel="the noise's size over the spectral gap",
+            ylabel="turn (rad)",
+            title="Noise alone",
+        )
         for axes in (left, right):
             axes.legend(markerscale=3)
         yield Figure("separation", "The turn of the subspace against Frobenius norms.", drawing)

@@ -12,10 +12,12 @@ from ml_collections import ConfigDict
 from ncr.arms import CMLP, FWM, NCR, TRAINED_DEPTHS, Arm, DeltaNCR, LoopedVec
 from ncr.encoder import EncoderConfig
 from ssm_hybrid.access import Access, Layer, Size
+from statelab.launch import recipe
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.recipe import Recipe
+from statelab.launch.settings import Setting
 from statelab.launch.studies.ncr import claims, figures, instruments
-from statelab.launch.studies.ncr.depths import check_depths
+from statelab.launch.studies.ncr.depths import MAX_DEPTH
 from statelab.launch.study import Cell, Row, Study, Trained
 from statelab.tasks.cycle import KCycle
 
@@ -25,9 +27,45 @@ MAX_DIMENSIONS = 1024
 RATE = 2.5e-2  # at the published width
 
 
+ARM_MEANINGS = {
+    "ncr": "writes the links as one matrix, and raises it to the power h by repeated squaring",
+    "fwm": "writes a matrix too, but applies it h times, with a LayerNorm after each",
+    "loopedvec": "keeps one vector for each query, and passes it through an MLP h times",
+    "cmlp": "an MLP that is told h; a weak control, which no claim uses",
+    "delta_prior": "as ncr, but its matrix is written by the delta rule",
+}
+SETTINGS = recipe.SETTINGS | {
+    "task.K": Setting("Entities in the cycle", 1, MAX_DIMENSIONS),
+    "task.d": Setting("Dimensions of an entity", 1, MAX_DIMENSIONS),
+    "task.correlation": Setting("The cosine between any two entities"),
+    "model.width": Setting("Channels of the encoder that reads the links", 1, 2**16),
+    "model.layers": Setting("Its transformer layers", 1, 256),
+    "model.heads": Setting("Their attention heads", 1, 1024),
+    "model.input_gain": Setting("Scales the encoder's inputs"),
+    "model.row_query_sd": Setting(
+        "The starting spread of the queries that read out the matrix's rows"
+    ),
+    "model.torch_init": Setting("Whether to use PyTorch's initialisers, and not Flax's"),
+    "model.silent_layers": Setting("Whether each layer starts by adding nothing"),
+    "model.readout_gain": Setting("Scales the first weights of the read-out"),
+    "train.exhaustive": Setting("Whether to score every entity at every training depth"),
+    "train.first_hop_share": Setting("The share of the steps spent on h=1 alone", 0.0, 1.0),
+    "eval.episodes": Setting("Cycles on which a seed is measured", 1, 10**6),
+    "eval.extra_depths": Setting("More depths to read at", 1, MAX_DEPTH, may_be_empty=True),
+}
+
+
 class NCRStudy(Study):
     name = "ncr"
-    title = "NCR: exact composition in O(log h)"
+    title = "Native composition reads (NCR): following a link h times in O(log h) steps"
+    question = (
+        "A model is shown K random entities, each linked to the next in one cycle, and is asked "
+        "where h links lead from one of them. It trains on h = 1, 2 and 3, and is then read at "
+        "depths h up to 128 K. A read is recovered if its cosine with the answer is above 0.9, "
+        "and a seed holds at a depth where 90% of its reads are."
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     claims = claims.CLAIMS
     also_published = types.MappingProxyType({"task.K": [12]})
 
@@ -38,8 +76,8 @@ class NCRStudy(Study):
                 "model": vars(EncoderConfig()),
                 "train": {
                     **vars(Recipe(optimizer="adam", batch=256, steps=80_000, lr=3e-4)),
-                    "exhaustive": False,  # score every entity at every training depth
-                    "first_hop_share": 0.0,  # of the steps, spent on h=1 alone
+                    "exhaustive": False,
+                    "first_hop_share": 0.0,
                 },
                 "eval": {"episodes": 2048, "extra_depths": ()},
             }
@@ -83,13 +121,6 @@ class NCRStudy(Study):
             raise ValueError(
                 f"K={K} is below 7, so the ladder's depths mK-3 meet a trained residue"
             )
-        if d > MAX_DIMENSIONS:
-            raise ValueError(f"task.K and task.d may be at most {MAX_DIMENSIONS}, not {d}")
-        if not 0 <= first_hop_share <= 1:
-            raise ValueError(f"train.first_hop_share must lie in [0, 1], not {first_hop_share}")
-        if config.eval.episodes < 1:
-            raise ValueError(f"eval.episodes must be at least 1, not {config.eval.episodes}")
-        check_depths("eval.extra_depths", config.eval.extra_depths)
         return [
             Cell(
                 arm=name,

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
 
-from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, median, select
+from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, median, met_if, select
 from statelab.launch.analysis.plots import canvas, log_axis
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.settings import flatten, unflatten
@@ -43,12 +43,24 @@ def plateau(rows: pd.DataFrame) -> Verdict:
     enough = [change for change in CHANGES if _leaves(rows, f"only_{change}")]
     needed = [change for change in CHANGES if not _leaves(rows, f"without_{change}")]
     detail = f"enough alone: {', '.join(enough) or 'none'}; needed: {', '.join(needed) or 'none'}"
-    return Verdict("ONE CHANGE" if enough else "SEVERAL", detail)
+    return met_if(enough, ("ONE CHANGE", "SEVERAL"), detail)
+
+
+ARM_MEANINGS = {"all": "every change", "none": "the published recipe, at this budget"} | {
+    f"{kind}_{change}": f"{words} {' and '.join(keys)}"
+    for change, keys in CHANGES.items()
+    for kind, words in [("without", "every change but"), ("only", "no change but")]
+}
 
 
 class AblationStudy(NCRStudy):
     name = "ncr-ablation"
     title = "NCR: the recipe, one change at a time"
+    question = (
+        "The published recipe sits at chance for tens of thousands of steps, and ours does not. "
+        "This undoes each of our changes, and makes each alone, to find which of them matter."
+    )
+    arm_meanings = ARM_MEANINGS
     claims = (
         Claim(
             "Plateau",
@@ -56,6 +68,7 @@ class AblationStudy(NCRStudy):
             f"A recipe leaves the plateau if its median seed's loss falls under {PLATEAU_LOSS}",
             "Not registered",
             per=["K"],
+            title="One change alone ends the wait at chance",
         ),
     )
 
@@ -97,7 +110,14 @@ class AblationStudy(NCRStudy):
         labels = {"plateau_steps": "steps on the plateau", "validation_loss": "final loss"}
         for axes, (metric, label) in zip(panels, labels.items(), strict=True):
             rows = select(results.rows, metric=metric)
-            axes.plot(rows["value"].replace(np.inf, np.nan), rows["arm"].map(arms.index), "o", ms=4)
+            axes.plot(
+                rows["value"].replace(np.inf, np.nan),
+                rows["arm"].map(arms.index),
+                "o",
+                ms=4,
+                color="0.3",
+                mfc="none",
+            )
             axes.set_yticks(range(len(arms)), arms)
             axes.set(xlabel=label, ylim=(len(arms), -1))
         log_axis(panels[1].xaxis)

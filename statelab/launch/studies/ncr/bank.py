@@ -9,18 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jax import Array
 from ml_collections import ConfigDict
 
 from ncr.bank import Bank
 from ssm_hybrid.access import Access, Layer, Size
 from statelab.launch.analysis.claims import Claim, Incomplete, Vacuous, Verdict, by_seed
 from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.settings import Setting
 from statelab.launch.studies.ncr import NCRStudy, figures
 from statelab.launch.studies.ncr.claims import RECOVERED, SOURCE
 from statelab.launch.studies.ncr.depths import HOLDS, Grid
 from statelab.launch.studies.ncr.instruments import over_episodes
 from statelab.launch.study import Cell, Row, Study, Trained
+from statelab.launch.training.evaluation import Bound, mean_of
 from statelab.tasks.bank import CycleBank, follow
 
 SEEDS = 9
@@ -49,9 +50,22 @@ def wrong_relation(rows: pd.DataFrame) -> Verdict:
     return Verdict("PASS" if most <= chance + 0.05 else "FAIL", detail)
 
 
+ARM_MEANINGS = NCRStudy.arm_meanings
+SETTINGS = dict(NCRStudy.settings_help) | {
+    "task.relations": Setting("Cycles over the same entities", 2, 64),
+}
+
+
 class BankStudy(Study):
     name = "ncr-bank"
-    title = "NCR: a bank of operators"
+    title = "NCR: a matrix for each of several relations"
+    question = (
+        "The same entities are linked in several cycles, one for each relation. A model writes a "
+        "matrix for each, and is asked where h links of one relation lead, or h of one and then h"
+        " of the next."
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     claims = (
         Claim(
             "Bank",
@@ -60,6 +74,7 @@ class BankStudy(Study):
             SOURCE,
             per=["K"],
             published={(8,): "2 of 9"},
+            title="Each seed holds on its worst relation",
         ),
         Claim(
             "Chains",
@@ -67,6 +82,7 @@ class BankStudy(Study):
             "The same for h* hops of one relation and then h* of the next",
             "Not registered",
             per=["K"],
+            title="Each seed holds through two relations in turn",
         ),
         Claim(
             "Wrong relation",
@@ -74,6 +90,7 @@ class BankStudy(Study):
             "Another relation's operator scores within 0.05 of the cycles' agreement by chance",
             "Not registered",
             per=["K"],
+            title="Another relation's matrix does not give the answer",
         ),
     )
     single = NCRStudy()
@@ -111,8 +128,8 @@ class BankStudy(Study):
             sorted({1, 2, 3, *grid.ladder, grid.star, *trained.config.eval.extra_depths})
         )
         cycle = dataclasses.replace(task.cycle, depths=depths, exhaustive=False)
-        read = functools.partial(_read, trained.model, dataclasses.replace(task, cycle=cycle))
-        scores = over_episodes(trained, functools.partial(read, trained.variables))[0]
+        deep, count = dataclasses.replace(task, cycle=cycle), trained.config.eval.episodes
+        scores = mean_of(over_episodes(trained, _read, deep, count))
         for metric, values in scores.items():
             worst = np.max if metric == "wrong_relation" else np.min
             for h, value in zip(depths, worst(values, axis=0), strict=True):
@@ -129,23 +146,21 @@ class BankStudy(Study):
         return Access("Bank", [Layer({"operator": Size(held.size, held.dtype.itemsize)})])
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _read(bank: Bank, task: CycleBank, variables: Any, keys: Array) -> tuple[dict, dict]:
-    batch = jax.vmap(task.sample)(keys)
+def _read(model: Bound, task: CycleBank, batch: Any) -> dict:
     cycles, depths = batch.cycles, task.cycle.depths
-    operators = bank.apply(variables, batch.keys, batch.values, batch.tags, method="write")
+    operators = model(batch.keys, batch.values, batch.tags, method="write")
     next_operators, next_cycles = jax.tree.map(lambda x: jnp.roll(x, -1, 1), (operators, cycles))
-    read = functools.partial(bank.apply, variables, method="read")
+    read = functools.partial(model, method="read")
     reads: Any = read(operators, cycles.queries, depths)
 
     onward = [read(next_operators, reads[:, :, i], (h,)) for i, h in enumerate(depths)]
     ends = [follow(next_cycles, cycles.targets[:, :, i], h) for i, h in enumerate(depths)]
     chained = batch._replace(cycles=cycles._replace(targets=jnp.stack(ends, axis=2)))
     controls = {
-        "wrong_relation": task.scores(read(next_operators, cycles.queries, depths), batch),  # type: ignore[arg-type]
-        "chain": task.scores(jnp.concatenate(onward, axis=2), chained),  # type: ignore[arg-type]
+        "wrong_relation": task.scores(read(next_operators, cycles.queries, depths), batch),
+        "chain": task.scores(jnp.concatenate(onward, axis=2), chained),
     }
-    return task.scores(reads, batch) | {name: of[RECOVERED] for name, of in controls.items()}, {}
+    return task.scores(reads, batch) | {name: of[RECOVERED] for name, of in controls.items()}
 
 
 STUDY = BankStudy()

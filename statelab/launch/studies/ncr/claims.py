@@ -13,6 +13,7 @@ from statelab.launch.analysis.claims import (
     Verdict,
     by_seed,
     median,
+    met_if,
     pass_if,
     select,
 )
@@ -35,7 +36,7 @@ def separation(rows: pd.DataFrame) -> Verdict:
     _require_fair_baselines(rows)
     lead = bands["ncr"] - max(bands[arm] for arm in BASELINES)
     label = {2: "WIN", 1: "SEP-PARTIAL", 0: "TIE"}.get(lead, "LOSE")
-    return Verdict(label, _medians(rows, OF_RECORD, grid.star))
+    return _ranked(label, _medians(rows, OF_RECORD, grid.star))
 
 
 def axis_a(rows: pd.DataFrame) -> Verdict:
@@ -55,7 +56,7 @@ def axis_a_across_k(rows: pd.DataFrame) -> Verdict:
         (label,) = found
     else:
         label = "WIN-PARTIAL" if "WIN" in found else "TIE"
-    return Verdict(label, ", ".join(f"K={K} {label}" for K, label in labels.items()))
+    return _ranked(label, ", ".join(f"K={K} {label}" for K, label in labels.items()))
 
 
 def _tracking(rows: pd.DataFrame, locked: str, through: int) -> pd.DataFrame:
@@ -74,7 +75,7 @@ def _tracking(rows: pd.DataFrame, locked: str, through: int) -> pd.DataFrame:
 def axis_c(rows: pd.DataFrame) -> Verdict:
     near, far = ((_tracking(rows, "locked_mean_cos", h) <= NEAR).all(axis=1) for h in (125, 509))
     label = "WIN" if far.mean() >= MAJORITY else "TIE" if near.mean() >= MAJORITY else "LOSE"
-    detail = f"{_count(near)} seeds track the lock to h=125, {_count(far)} to 509"
+    detail = f"{_count(near)} seeds follow their prediction to h=125, {_count(far)} to 509"
     return _on_enough_seeds(Verdict(label, detail), rows, ["ncr"])
 
 
@@ -105,10 +106,10 @@ def prior_depth(rows: pd.DataFrame) -> Verdict:
 def p1(rows: pd.DataFrame) -> Verdict:
     grid = _grid(rows)
     holds = by_seed(rows, "ncr", RECOVERED, h=grid.star) >= HOLDS
-    curves = pd.DataFrame({h: by_seed(rows, "ncr", RECOVERED, h=h) for h in grid.ladder})
+    curves = pd.DataFrame({h: by_seed(rows, "ncr", RECOVERED, h=h) for h in grid.rungs})
     front = np.median([grid.failure_front(curve) for curve in curves.to_dict("records")])
-    shown = f"{front:g}" if math.isfinite(front) else f"beyond {grid.ladder[-1]}"
-    detail = f"{_count(holds)} seeds hold at h={grid.star}; median front {shown}"
+    shown = f"{front:g}" if math.isfinite(front) else f"no depth up to {grid.ladder[-1]}"
+    detail = f"{_count(holds)} seeds hold at h={grid.star}; the median seed first fails at {shown}"
     if grid.K == 8:
         detail += f", {'inside' if 87 <= front <= 442 else 'outside'} [87, 442]"
     return _on_enough_seeds(pass_if(holds.mean() >= MAJORITY, detail), rows, ["ncr"])
@@ -149,7 +150,11 @@ def checks(rows: pd.DataFrame) -> Verdict:
         flags += [
             f"{name} in {_count(~ok)} {arm} seeds" for name, ok in sound.items() if not ok.all()
         ]
-    return Verdict("FLAGGED", "; ".join(flags)) if flags else Verdict("PASS", "no flags")
+    return met_if(not flags, ("PASS", "FLAGGED"), "; ".join(flags) or "no flags")
+
+
+def _ranked(label: str, detail: str) -> Verdict:
+    return Verdict(label, detail, "partly" if label.endswith("PARTIAL") else "")
 
 
 def _grid(rows: pd.DataFrame) -> Grid:
@@ -204,7 +209,11 @@ CLAIMS: Sequence[Claim] = (
         "WIN when ncr's median recovery at h* is 0.9 or more and every baseline's 0.5 or less",
         SOURCE,
         per=["K"],
-        published={(8,): "WIN: ncr 1.000, fwm 0.158", (12,): "SEP-PARTIAL: ncr 0.753, fwm 0.270"},
+        published={
+            (8,): "WIN: ncr 1.000, fwm 0.158",
+            (12,): "SEP-PARTIAL: ncr 0.753 (0.870 over ten seeds), fwm 0.270",
+        },
+        title="Squaring still answers at a depth where the baselines fail",
     ),
     Claim(
         "Axis A across K",
@@ -212,15 +221,18 @@ CLAIMS: Sequence[Claim] = (
         "WIN when Axis A is a WIN at both K=8 and K=12",
         SOURCE,
         across=["K"],
-        published={(): "WIN-PARTIAL"},
+        published="WIN-PARTIAL",
+        title="It does so for cycles of both 8 and 12",
     ),
     Claim(
         "Axis C",
         axis_c,
-        "3 of 5 seeds stay within 0.05 of the locked curve: WIN to h=509, TIE to h=125",
+        "3 of 5 seeds stay within 0.05 of the curve predicted from their matrices: "
+        "WIN to h=509, TIE to h=125",
         SOURCE,
         per=["K"],
-        published=dict.fromkeys([(8,), (12,)], "TIE: 4 of 5, 0 of 5"),
+        published={(8,): "TIE: 4 of 5, 0 of 5", (12,): "TIE: 8 of 10, 1 of 10"},
+        title="A matrix predicts how its reads decay with depth",
     ),
     Claim(
         "Axis C with leakage",
@@ -228,6 +240,7 @@ CLAIMS: Sequence[Claim] = (
         "Every seed that decays by h=509 stays within 0.05 of the second sealed curve that far",
         "Not registered",
         per=["K"],
+        title="A prediction from the whole matrix follows seeds that decay",
     ),
     Claim(
         "Write with a prior",
@@ -236,6 +249,7 @@ CLAIMS: Sequence[Claim] = (
         "Not registered",
         per=["K"],
         only={"arm": WITH_PRIOR},
+        title="A delta-rule write holds for 100,000 hops",
     ),
     Claim(
         "P1",
@@ -243,7 +257,8 @@ CLAIMS: Sequence[Claim] = (
         "3 of 5 ncr seeds recover 0.9 or more at h*",
         SOURCE,
         per=["K"],
-        published={(8,): "PASS: 5 of 5; front 253", (12,): "2 of 5"},
+        published={(8,): "PASS: 5 of 5; first fails at 253", (12,): "5 of 10"},
+        title="Most seeds hold at the depth of comparison",
     ),
     Claim(
         "P1-K12",
@@ -251,7 +266,8 @@ CLAIMS: Sequence[Claim] = (
         "Every PREDICTED-HOLD seed holds, no PREDICTED-FAIL seed, and half the STRADDLE seeds",
         SOURCE,
         only={"K": 12},
-        published={(): "2 of 3 legs"},
+        published="2 of 3 legs",
+        title="A matrix's eigenvalues predict whether its seed holds",
     ),
     Claim(
         "P2",
@@ -260,6 +276,7 @@ CLAIMS: Sequence[Claim] = (
         SOURCE,
         per=["K"],
         published={(8,): "PASS: fwm 0.489", (12,): "PASS: fwm 0.413"},
+        title="The baselines have failed by half that depth",
     ),
     Claim(
         "Checks",
@@ -267,5 +284,6 @@ CLAIMS: Sequence[Claim] = (
         "Bottleneck, agreement of squaring and loop, trust labels, collapse, mod-K reducer",
         SOURCE,
         per=["K"],
+        title="No shortcut or numerical fault explains the results",
     ),
 )

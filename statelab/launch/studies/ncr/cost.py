@@ -14,11 +14,14 @@ from scipy import stats
 
 from ncr.arms import NCR, Arm, LoopedNCR
 from statelab.launch.analysis.claims import Claim, Incomplete, Vacuous, Verdict, by_seed, select
-from statelab.launch.analysis.plots import canvas, log_axis
+from statelab.launch.analysis.plots import arm_style, canvas, log_axis
 from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.settings import Setting
 from statelab.launch.studies.ncr import NCRStudy, claims, instruments
-from statelab.launch.studies.ncr.depths import check_depths
+from statelab.launch.studies.ncr.depths import MAX_DEPTH
 from statelab.launch.study import Cell, Row, Trained
+from statelab.launch.training.evaluation import joined
+from statelab.tasks.base import Task
 
 COMPARED_AT = 1021
 # Each read, and the arm whose weights it uses.
@@ -58,9 +61,23 @@ def _median_times(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(medians, index=depths)
 
 
+ARM_MEANINGS = NCRStudy.arm_meanings
+SETTINGS = dict(NCRStudy.settings_help) | {
+    "cost.episodes": Setting("Cycles in each timed call", 1, 10**5),
+    "cost.depths": Setting("Depths to time", 1, MAX_DEPTH),
+    "cost.seconds": Setting("For how long each timing repeats, and at least once", 0.0, 3600.0),
+}
+
+
 class CostStudy(NCRStudy):
     name = "ncr-cost"
     title = "NCR: the cost of a read"
+    question = (
+        "How long does it take to follow a link h times? Repeated squaring needs O(log h) matrix "
+        "products, and the other reads need h steps."
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     claims = (
         Claim(
             "Axis B",
@@ -69,22 +86,19 @@ class CostStudy(NCRStudy):
             claims.SOURCE,
             per=["K"],
             published={(8,): "WIN: 20.9× at h=1021, about 13,000× at 2^20+5"},
+            title="Squaring is ten times as fast as a step for each link",
         ),
     )
 
     def config(self, preset: str) -> ConfigDict:
         config = super().config(preset)
         depths = (5, 61, 253, COMPARED_AT, *(2**n + 5 for n in (10, 14, 17, 20)))
-        # Each timing repeats for `seconds`, and at least once.
         config.cost = {"episodes": 32, "depths": depths, "seconds": 1.0}
         if preset == "smoke":
             config.cost.update(depths=(5, 61, COMPARED_AT), seconds=0.0)
         return config
 
     def cells(self, config: ConfigDict) -> list[Cell]:
-        check_depths("cost.depths", config.cost.depths)
-        if config.cost.episodes < 1:
-            raise ValueError(f"cost.episodes must be at least 1, not {config.cost.episodes}")
         # Time does not depend on the weights; one seed shows that the timed read is also right.
         cells = [dataclasses.replace(cell, seeds=[0]) for cell in super().cells(config)]
         return [cell for cell in cells if cell.arm in claims.OF_RECORD]
@@ -92,9 +106,11 @@ class CostStudy(NCRStudy):
     def measure(self, trained: Trained) -> Iterator[Row]:
         yield from super().measure(trained)
         arm, cost = cast(Arm, trained.model), trained.config.cost
-        keys = jax.random.split(trained.key("time"), cost.episodes)
         variables = jax.device_put(trained.variables)
-        batch, state = instruments.write(arm, trained.cell.task, variables, keys)
+        episodes = trained.observe(
+            instruments.written, cast(Task, trained.cell.task), cost.episodes, "time"
+        )
+        batch, state = jax.device_put(joined(episodes))
         readers = {trained.cell.arm: arm}
         if isinstance(arm, NCR):
             readers["loop"] = LoopedNCR(arm.d, arm.encoder)
@@ -112,10 +128,10 @@ class CostStudy(NCRStudy):
         drawing, (axes,) = canvas()
         for read, timed in select(results.rows, metric="read_seconds").groupby("read", sort=False):
             times = timed.groupby("h")["value"].median()
-            axes.plot(times.index.astype(int), 1000 * times, "o-", ms=4, label=read)
+            axes.plot(times.index.astype(int), 1000 * times, **arm_style(read))
         log_axis(axes.xaxis)
         log_axis(axes.yaxis)
-        axes.set(xlabel="depth h", ylabel="milliseconds a read")
+        axes.set(xlabel="links followed, h", ylabel="milliseconds a read")
         drawing.legend(loc="outside right upper")
         yield Figure("cost", "Time against depth. `loop` reads ncr's operator in h steps.", drawing)
 

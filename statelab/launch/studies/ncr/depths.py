@@ -1,7 +1,7 @@
 """The registered depths for a cycle of length K."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from ncr.arms import TRAINED_DEPTHS
 
@@ -18,6 +18,11 @@ class Grid:
     def ladder(self) -> list[int]:
         multiples = [2**n for n in range(8)] + ([3] if self.K == 8 else [])
         return sorted(m * self.K - 3 for m in multiples)
+
+    @property
+    def rungs(self) -> list[int]:
+        """At K=12, h* is not on the ladder."""
+        return sorted({*self.ladder, self.star})
 
     @property
     def far(self) -> list[int]:
@@ -50,8 +55,8 @@ class Grid:
         return "train-residue" if h % self.K in TRAINED_DEPTHS else "novel"
 
     def failure_front(self, recovered: Mapping[int, float]) -> float:
-        """The first ladder depth that does not hold; infinite if all do."""
-        return next((h for h in self.ladder if not recovered[h] >= HOLDS), float("inf"))
+        """The first of the ladder and h* that does not hold; infinite if all do."""
+        return next((h for h in self.rungs if not recovered[h] >= HOLDS), float("inf"))
 
     def revivals(self, recovered: Mapping[int, float]) -> list[int]:
         """Ladder depths that hold beyond the front, where the phase has wrapped round."""
@@ -61,9 +66,3 @@ class Grid:
     def looks_like_a_reducer(self, recovered: Mapping[int, float]) -> bool:
         """What a read that had learned h mod K would show. A very exact operator shows it too."""
         return all(recovered[h] >= HOLDS for h in [*self.sweep, *self.ladder])
-
-
-def check_depths(key: str, depths: Sequence[int]) -> None:
-    for h in depths:
-        if type(h) is not int or not 1 <= h <= MAX_DEPTH:
-            raise ValueError(f"{key} must hold whole depths from 1 to {MAX_DEPTH}, not {h!r}")

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 
 from statelab.launch.analysis.claims import select
-from statelab.launch.analysis.plots import canvas, colours, log_axis
+from statelab.launch.analysis.plots import arm_style, canvas, log_axis, shades
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.studies.ncr.claims import RECOVERED
 from statelab.launch.studies.ncr.depths import HOLDS, Grid
@@ -32,7 +32,7 @@ def _curves(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
 def _depth_axis(axes: Axes, grid: Grid) -> None:
     log_axis(axes.xaxis)
     axes.set_xticks([1, 3, *(m * grid.K - 3 for m in (1, 2, 4, 8, 16, 32, 64, 128))])
-    axes.set_xlabel("depth h")
+    axes.set_xlabel("links followed, h")
     axes.axvspan(1, 3, color="0.93", zorder=0)
     axes.axvline(grid.star, color="0.6", lw=0.8, ls=":")
 
@@ -40,10 +40,10 @@ def _depth_axis(axes: Axes, grid: Grid) -> None:
 def recovery(rows: pd.DataFrame) -> Figure:
     grid = Grid(int(rows["K"].iloc[0]))
     drawing, (axes,) = canvas()
-    for arm, colour in colours(rows["arm"]).items():
-        curves = _curves(select(rows, arm=arm), RECOVERED)
-        axes.plot(curves, color=colour, lw=0.7, alpha=0.45)
-        axes.plot(curves.median(axis=1), color=colour, lw=2.2, label=arm)
+    for arm in rows["arm"].unique():
+        curves, style = _curves(select(rows, arm=arm), RECOVERED), arm_style(arm)
+        axes.plot(curves, color=style["color"], lw=0.6, alpha=0.3)
+        axes.plot(curves.median(axis=1), lw=1.8, markevery=0.08, **style)
     axes.axhline(HOLDS, color="0.6", lw=0.8, ls=":")
     chance = KCycle(grid.K, grid.K).chance[RECOVERED]
     axes.axhline(chance, color="0.6", lw=0.8, ls="--", label="a random entity")
@@ -52,7 +52,7 @@ def recovery(rows: pd.DataFrame) -> Figure:
     drawing.legend(loc="outside right upper")
     caption = (
         "Recovery against depth: a thin line for each seed, and the median. Training saw only "
-        f"the shaded depths. Dotted lines mark the bar and h*={grid.star}."
+        f"the shaded depths. Dotted lines mark 0.9, and the depth of comparison, h={grid.star}."
     )
     return Figure("recovery", caption, drawing)
 
@@ -60,11 +60,12 @@ def recovery(rows: pd.DataFrame) -> Figure:
 def _locked(rows: pd.DataFrame, grid: Grid) -> Figure:
     drawing, (axes,) = canvas()
     measured, locked, leaky = (_curves(rows, f"{of}mean_cos") for of in ("", "locked_", "leaky_"))
-    for seed, colour in colours(measured.columns).items():
+    for seed, style in shades(measured.columns).items():
+        colour = style["color"]
         axes.plot(measured[seed], color=colour, lw=1.3, label=f"seed {seed}")
         axes.plot(locked[seed], color=colour, lw=1, ls="--")
         axes.plot(leaky[seed], "o", color=colour, ms=4, mfc="none")
-    axes.set(ylabel="mean cosine")
+    axes.set(ylabel="mean cosine with the answer")
     _depth_axis(axes, grid)
     if len(measured.columns) <= 10:
         drawing.legend(loc="outside right upper")
@@ -81,7 +82,7 @@ def _eigenvalues(locks: pd.DataFrame, grid: Grid) -> Figure:
     turn = 2 * np.pi / grid.K
     roots = np.exp(1j * turn * np.arange(grid.K))
     whole.plot(roots.real, roots.imag, "o", color="0.4", mfc="none", ms=11)
-    colour = colours(locks["seed"])
+    colour = {seed: style["color"] for seed, style in shades(locks["seed"]).items()}
     for seed, lock in zip(locks["seed"], locks["prediction"], strict=True):
         values = np.array([1, 1j]) @ lock["eigenvalues"]
         drift = (np.angle(values) + turn / 2) % turn - turn / 2

@@ -1,21 +1,20 @@
 """What is measured of each seed: first a sealed calibration, then the deep evaluation."""
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, cast
 
 import jax
 import numpy as np
-from jax import Array
 
 from ncr import spectral
 from ncr.arms import NCR, Arm, DeltaNCR, LoopedNCR
 from ncr.bottleneck import bottleneck_leak
 from statelab.launch.studies.ncr.depths import COLLAPSE_DEPTHS, Grid
 from statelab.launch.study import Row, Trained, rows_of
-from statelab.launch.training.devices import spread
+from statelab.launch.training.evaluation import Bound, Instrument, mean_of
+from statelab.tasks.base import Task
 from statelab.tasks.cycle import Episode, KCycle, cosine
 
 CALIBRATION_EPISODES = 4  # as published
@@ -35,15 +34,14 @@ def calibrate(trained: Trained) -> dict[str, Any]:
     # Operators differ so much that the second curve needs as many episodes as the measured one.
     count = max(trained.config.eval.episodes, CALIBRATION_EPISODES)
     probes: list[spectral.Probe] = []
-    leaky, weights = [], []
-    for keys in _in_parts(trained, "calibrate", count):
-        operators, ideals, entities = _calibration(trained, keys)
+    leaky = []
+    for batch, operators in over_episodes(trained, written, task, count, "calibrate"):
+        ideals = (np.linalg.pinv(batch.keys.astype(np.float64)) @ batch.values).mT
         pairs = itertools.islice(
             zip(operators, ideals, strict=True), CALIBRATION_EPISODES - len(probes)
         )
         probes += [spectral.Probe.of(*pair, task.K) for pair in pairs]
-        leaky.append(spectral.leaky_cosines(operators, ideals, entities, depths))
-        weights.append(len(keys))
+        leaky.append(spectral.leaky_cosines(operators, ideals, batch.keys, depths))
     lock = {name: np.mean([getattr(probe, name) for probe in probes]) for name in PROBED}
     eigenvalues = np.concatenate([p.eigenvalues / (abs(p.scale) or 1) for p in probes])
     return lock | {
@@ -51,24 +49,19 @@ def calibrate(trained: Trained) -> dict[str, Any]:
         "class": spectral.predicted_class(lock["phase_residual"], task.K, grid.star),
         "hold_horizon": spectral.hold_horizon(lock["phase_residual"], task.K),
         "mean_cos": np.mean([probe.predicted_cosines(depths) for probe in probes], axis=0),
-        "leaky_mean_cos": np.average(leaky, axis=0, weights=weights),
+        "leaky_mean_cos": np.mean(leaky, axis=0),
         "leakage_bound": [max(probe.leakage_bound(h) for probe in probes) for h in depths],
         "eigenvalues": [eigenvalues.real, eigenvalues.imag],
     }
 
 
-def _calibration(trained: Trained, keys: Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The written operators, the ideal ones, and the entities."""
-    batch, Z = jax.device_get(write(trained.model, trained.cell.task, trained.variables, keys))
-    return Z, (np.linalg.pinv(batch.keys.astype(np.float64)) @ batch.values).mT, batch.keys
-
-
-def _in_parts(trained: Trained, purpose: str, episodes: int) -> list[Array]:
-    """The episodes' keys, in parts whose reads at every depth fit in memory."""
+def over_episodes(
+    trained: Trained, instrument: Instrument, task: Task, count: int, purpose: str = "evaluate"
+) -> Iterator[Any]:
+    """In batches whose reads at every depth fit in memory."""
     K, d = trained.config.task.K, trained.config.task.d
-    size = np.clip(NUMBERS_AT_ONCE // (len(Grid(K).measured) * K * d), 1, EPISODES_AT_ONCE)
-    keys = jax.random.split(trained.key(purpose), episodes)
-    return [keys[at : at + size] for at in range(0, episodes, size)]
+    size = min(NUMBERS_AT_ONCE // (len(Grid(K).measured) * K * d), EPISODES_AT_ONCE)
+    return trained.observe(instrument, task, count, purpose, size)
 
 
 def evaluate(trained: Trained) -> Iterator[Row]:
@@ -76,7 +69,9 @@ def evaluate(trained: Trained) -> Iterator[Row]:
     task = dataclasses.replace(
         cast(KCycle, trained.cell.task), depths=tuple(lock["depths"]), exhaustive=False
     )
-    scores, checks = over_episodes(trained, functools.partial(_read_and_shadow, trained, task))
+    batches = over_episodes(trained, _read, task, trained.config.eval.episodes)
+    found, checked = zip(*(_with_shadow(task, *batch) for batch in batches), strict=True)
+    scores, checks = mean_of(found), jax.tree.map(lambda *values: np.max(values), *checked)
     grid = Grid(task.K)
     for index, h in enumerate(task.depths):
         at = {"h": h, "residue": grid.residue(h)}
@@ -102,21 +97,8 @@ def evaluate(trained: Trained) -> Iterator[Row]:
     yield from rows_of(summary)
 
 
-def over_episodes(
-    trained: Trained, measure: Callable[[Array], tuple[dict, dict]]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """`measure` maps episodes' keys to scores and checks. Each score's mean, each check's worst."""
-    parts = _in_parts(trained, "evaluate", trained.config.eval.episodes)
-    scores, checks = zip(*(jax.device_get(measure(spread(part))) for part in parts), strict=True)
-    weights = [len(part) for part in parts]
-    return (
-        jax.tree.map(lambda *values: np.average(values, axis=0, weights=weights), *scores),
-        jax.tree.map(lambda *values: np.max(values), *checks),
-    )
-
-
-def _read_and_shadow(trained: Trained, task: KCycle, keys: Array) -> tuple[dict, dict]:
-    scores, checks, shadow = jax.device_get(_read(trained.model, task, trained.variables, keys))
+def _with_shadow(task: KCycle, scores: dict, checks: dict, shadow: tuple) -> tuple[dict, dict]:
+    """Compares a matrix power's reads with the same reads in float64."""
     if shadow:
         Z, batch, cosines = shadow
         with np.errstate(invalid="ignore"):  # a diverged seed's gap is NaN, and so untrusted
@@ -126,16 +108,17 @@ def _read_and_shadow(trained: Trained, task: KCycle, keys: Array) -> tuple[dict,
     return scores, checks
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def write(arm: Arm, task: KCycle, variables: Any, keys: Array) -> tuple[Episode, Any]:
-    """An episode for each key, and the states that the arm writes from them."""
-    batch = jax.vmap(task.sample)(keys)
-    return batch, arm.apply(variables, batch.keys, batch.values, batch.queries, method="write")
+def written(model: Bound, task: KCycle, batch: Episode) -> tuple[Episode, Any]:
+    """The episodes, and the states that the arm writes from them."""
+    return batch, model(batch.keys, batch.values, batch.queries, method="write")
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _read(arm: Arm, task: KCycle, variables: Any, keys: Array) -> tuple[dict, dict, tuple]:
-    batch, state = write(arm, task, variables, keys)
+def _read(model: Bound, task: KCycle, batch: Episode) -> tuple[dict, dict, tuple]:
+    arm, variables, (_, state) = (
+        cast(Arm, model.module),
+        model.variables,
+        written(model, task, batch),
+    )
 
     def read(reader: Arm, depths: tuple[int, ...]) -> Any:
         return reader.apply(variables, state, batch.queries, depths, method="read")

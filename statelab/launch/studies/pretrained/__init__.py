@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from statelab.data.corpus import documents
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.errors import InputError
-from statelab.launch.settings import require_ranges
+from statelab.launch.settings import Setting
 from statelab.launch.studies.pretrained import claims, figures
 from statelab.launch.study import Cell, Row, Study, Trained
 from statelab.tasks.facts import NAMES, fits
@@ -20,17 +20,46 @@ RWKV = [f"RWKV/rwkv-4-{size}-pile" for size in ("169m", "430m", "1b5", "3b")]
 DTYPES = ("float32", "bfloat16", "float16")
 
 
+TWO = "two or more models", lambda c: len(_model_names(c)) > 1
+ARM_MEANINGS = {
+    "alignment": "the comparison of each pair of models",
+}
+SETTINGS = {
+    "models": Setting("Hub names or folders, with commas"),
+    "corpus": Setting("A file or folder of text; by default, Python's standard library"),
+    "dtype": Setting("float32, bfloat16 or float16"),
+    "retrieval.loads": Setting("Numbers of facts, N", 1, len(NAMES)),
+    "retrieval.depths": Setting("Shares of the filler that come before the facts", 0.0, 1.0),
+    "retrieval.lengths": Setting("Tokens in a prompt", 1, 10**6),
+    "retrieval.instances": Setting("Prompts for each of those", 1, 10**6),
+    "alignment.snippets": Setting(
+        "Pieces of text on which models are compared", 2, 8192, needs=TWO
+    ),
+    "alignment.tokens": Setting("Tokens in each", 1, 10**6, needs=TWO),
+    "alignment.layers": Setting("The most layers of a model that are compared", 2, 1000, needs=TWO),
+    "alignment.k": Setting(
+        "Nearest neighbours that count", 1, lambda c: c.alignment.snippets - 1, needs=TWO
+    ),
+}
+
+
 class PretrainedStudy(Study):
     name = "pretrained"
     title = "Retrieval and alignment in pretrained models"
+    question = (
+        "Each pretrained language model is asked for one of N facts planted in a long text. Each "
+        "pair of models is also compared by how many nearest neighbours their features share."
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     claims = claims.CLAIMS
     data_keys = ("models", "corpus")
 
     def config(self, preset: str) -> ConfigDict:
         config = ConfigDict(
             {
-                "models": ",".join(PYTHIA + MAMBA + RWKV),  # hub names or folders
-                "corpus": "",  # a file or a folder; by default, Python's standard library
+                "models": ",".join(PYTHIA + MAMBA + RWKV),
+                "corpus": "",
                 "dtype": "bfloat16",
                 "retrieval": {
                     "loads": (4, 8, 16, 32, 64),
@@ -91,22 +120,11 @@ def _model_names(config: ConfigDict) -> list[str]:
 
 
 def _check(config: ConfigDict) -> None:
-    retrieval, alignment = config.retrieval, config.alignment
+    retrieval = config.retrieval
     if not _model_names(config):
         raise ValueError("models must name at least one, as in models=EleutherAI/pythia-70m")
     if config.dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {config.dtype!r}")
-    limits = {
-        "retrieval.loads": (1, len(NAMES)),
-        "retrieval.lengths": (1, 10**6),
-        "retrieval.depths": (0.0, 1.0),
-        "retrieval.instances": (1, 10**6),
-        "alignment.snippets": (2, 8192),
-        "alignment.tokens": (1, 10**6),
-        "alignment.layers": (2, 1000),
-        "alignment.k": (1, alignment.snippets - 1),
-    }
-    require_ranges(config, limits)
     if not fits(min(retrieval.loads), max(retrieval.lengths)):
         raise ValueError("no load fits any length: 13 × load may be 85% of the length at most")
 

@@ -1,12 +1,10 @@
 """Predictions A-i to A-iv of the hybrid paper."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-from statelab.launch.analysis.claims import Claim, Incomplete, Vacuous, Verdict, select
+from statelab.launch.analysis.claims import UNFINISHED, Claim, Incomplete, Vacuous, Verdict, select
 from statelab.launch.studies.pretrained import tables
 
 SOURCE = "arXiv:2607.14144, Appendix G.3, whose corpus is the Pile"
@@ -109,7 +107,7 @@ def _spearman(x: pd.Series, y: pd.Series) -> tuple[float, float]:
 
 
 def _models(rows: pd.DataFrame) -> pd.DataFrame:
-    if len(pending := select(rows, metric="pending")):
+    if len(pending := select(rows, metric=UNFINISHED)):
         raise Incomplete(f"{pending['arm'].iloc[0]} has not finished")
     return tables.models(rows)
 
@@ -125,34 +123,38 @@ def _label(held: list[bool]) -> str:
     return "Supported" if all(held) else "Partial" if any(held) else "Failed"
 
 
-def _claim(name: str, rule: Callable[..., Verdict], threshold: str, published: str) -> Claim:
-    return Claim(name, rule, threshold, SOURCE, published={(): published})
-
-
 CLAIMS = (
-    _claim(
+    Claim(
         "A-i",
         scale_trend,
         "For every two families, k-NN alignment rises with the smaller model's size, at p < 0.05",
-        "Supported: Spearman 0.57, 0.87 and 0.51",
+        SOURCE,
+        published="Supported: Spearman 0.57, 0.87 and 0.51",
+        title="Larger models' features are more alike",
     ),
-    _claim(
+    Claim(
         "A-ii",
         stratification,
         "Pythia leads Mamba and RWKV by 30 points at 1.4B and 2.8B, for N ≥ 16 at depth 0.1",
-        "Partial: 32.0 points at 2.8B and N=16, 14.0 to 26.0 elsewhere",
+        SOURCE,
+        published="Partial: 32.0 points at 2.8B and N=16, 14.0 to 26.0 elsewhere",
+        title="Attention retrieves far better than a state",
     ),
-    _claim(
+    Claim(
         "A-iii",
         recency,
         "Recurrent families gain significantly from early to late facts; attention is flat, "
         "which we take as within 5 points",
-        "Partial: Mamba-1.4b 0.065 to 0.326, Pythia-2.8b 0.441 to 0.452, RWKV at a floor",
+        SOURCE,
+        published="Partial: Mamba-1.4b 0.065 to 0.326, Pythia-2.8b 0.441 to 0.452, RWKV at a floor",
+        title="A state favours recent facts, and attention does not",
     ),
-    _claim(
+    Claim(
         "A-iv",
         dissociation,
         "Across families, alignment and the accuracy gap have no negative correlation at p < 0.05",
-        "Supported: Spearman +0.48 over 74 pairs; given size, +0.30",
+        SOURCE,
+        published="Supported: Spearman +0.48 over 74 pairs; given size, +0.30",
+        title="Alike features do not mean alike retrieval",
     ),
 )

@@ -10,6 +10,7 @@ from statelab.launch.analysis.claims import (
     Verdict,
     by_seed,
     interval,
+    met_if,
     select,
 )
 from statelab.launch.studies.sequence.judging import curve, listed
@@ -17,6 +18,7 @@ from statelab.launch.studies.sequence.judging import curve, listed
 SOURCE = "Larson, “Constant-memory recall”, pebble research note, 2026"
 HORIZONS, DECISION, HOLD = (454, 902, 1798), 902, 0.99
 MARGIN, EXTENDED_SEEDS = 0.2, 9
+TRAILS = 1 - HOLD  # a state further than this behind the uncapped transformer has not won
 SINGLE_HOP = {"hops": 1}
 
 
@@ -35,8 +37,8 @@ def horizon(rows: pd.DataFrame) -> Verdict:
     failed = next((length for length, least in worst.items() if not least >= HOLD), None)
     detail = f"worst seed {'/'.join(f'{worst[n]:.4f}' for n in HORIZONS)}; "
     detail += f"under {HOLD} from length {failed:,}" if failed else f"holds to {max(worst):,}"
-    label = "FAILS" if failed and failed <= max(HORIZONS) else "HOLDS"
-    return Verdict(label, f"{detail}; {worst[max(worst)]:.4f} at {max(worst):,}")
+    holds = not failed or failed > max(HORIZONS)
+    return met_if(holds, ("HOLDS", "FAILS"), f"{detail}; {worst[max(worst)]:.4f} at {max(worst):,}")
 
 
 def walk(rows: pd.DataFrame) -> Verdict:
@@ -45,8 +47,9 @@ def walk(rows: pd.DataFrame) -> Verdict:
     for metric, where in checked.items():
         if (uncapped := by_seed(rows, "transformer", metric, **where)).mean() <= bar(rows):
             detail = f"the uncapped {metric} is {listed(uncapped)}, so no M* is certified"
-            return Verdict("baseline non-competitive", detail)
+            return Verdict("baseline non-competitive", detail, "vacuous")
     state = by_seed(rows, "deltanet", "accuracy", length=DECISION)
+    whole = by_seed(rows, "transformer", "accuracy", length=DECISION).mean()
     sizes = curve(rows, "transformer", "capped_accuracy", "M", length=DECISION).index
     caught, judged, detail = np.inf, 0, "every cap keeps up"
     for M in sorted(set(sizes) - {1}, reverse=True):  # M=1 is only described
@@ -71,10 +74,12 @@ def walk(rows: pd.DataFrame) -> Verdict:
             raise Incomplete(
                 f"{detail}, which straddles {MARGIN}: extend to {EXTENDED_SEEDS} seeds"
             )
-        return Verdict("INDETERMINATE", f"{detail}, on {len(gaps)} seeds")
+        return Verdict("INDETERMINATE", f"{detail}, on {len(gaps)} seeds", "partly")
     if not judged:
         return Verdict("TIE", "neither arm clears three times chance at any M")
     label = "WIN" if caught >= 8 else "TIE" if caught == 4 else "LOSE"
+    if label == "WIN" and state.mean() < whole - TRAILS:
+        label, detail = "TIE", f"{detail}; but uncapped it scores {whole:.3f}"
     return Verdict(label, f"M* = {_size(rows, caught)} to match {state.mean():.3f}; {detail}")
 
 
@@ -88,8 +93,12 @@ def _size(rows: pd.DataFrame, M: float) -> str:
 def baseline(rows: pd.DataFrame) -> Verdict:
     plain = by_seed(rows, "transformer", "accuracy_without_filler")
     filled = by_seed(rows, "transformer", "accuracy", length=DECISION, filler="buffer")
-    label = "LEARNS" if min(plain.mean(), filled.mean()) >= 0.9 else "DOES NOT LEARN"
-    return Verdict(label, f"{listed(plain)} with no filler, {listed(filled)} at {DECISION}")
+    learns = min(plain.mean(), filled.mean()) >= 0.9
+    return met_if(
+        learns,
+        ("LEARNS", "DOES NOT LEARN"),
+        f"{listed(plain)} with no filler, {listed(filled)} at {DECISION}",
+    )
 
 
 def ablation(rows: pd.DataFrame) -> Verdict:
@@ -98,8 +107,11 @@ def ablation(rows: pd.DataFrame) -> Verdict:
     )
     if matrix.mean() <= bar(rows):
         raise Vacuous("deltanet itself does not clear three times chance")
-    label = "SEPARATED" if vector.mean() <= bar(rows) else "NOT SEPARATED"
-    return Verdict(label, f"deltanet {listed(matrix)}, vector {listed(vector)}")
+    return met_if(
+        vector.mean() <= bar(rows),
+        ("SEPARATED", "NOT SEPARATED"),
+        f"deltanet {listed(matrix)}, vector {listed(vector)}",
+    )
 
 
 def hops(rows: pd.DataFrame) -> Verdict:
@@ -107,8 +119,8 @@ def hops(rows: pd.DataFrame) -> Verdict:
     trained, unseen = by_hops.loc[: rows["hops"].max()], by_hops.loc[rows["hops"].max() + 1 :]
     detail = ", ".join(f"{value:.3f} at h={h}" for h, value in by_hops.items())
     if trained.min() <= bar(rows):
-        return Verdict("NOT LEARNED", detail)
-    return Verdict("GENERALISES" if unseen.min() > bar(rows) else "TRAINED HOPS ONLY", detail)
+        return Verdict("NOT LEARNED", detail, "missed")
+    return met_if(unseen.min() > bar(rows), ("GENERALISES", "TRAINED HOPS ONLY"), detail)
 
 
 CLAIMS = (
@@ -119,7 +131,8 @@ CLAIMS = (
         SOURCE,
         per=["filler"],
         only=SINGLE_HOP,
-        published={("buffer",): "0.9983 or more, to 1,798"},
+        published={("buffer",): "0.9983 or more at 1,798, the longest tested"},
+        title="The state keeps its facts for 1,798 tokens",
     ),
     Claim(
         "Ablation",
@@ -127,7 +140,8 @@ CLAIMS = (
         "With no filler, deltanet clears three times chance and vector does not",
         SOURCE,
         only=SINGLE_HOP,
-        published={(): "0.9995 and 0.034"},
+        published="0.9995 and 0.034",
+        title="That takes a matrix, and not a vector",
     ),
     Claim(
         "Baseline",
@@ -135,19 +149,22 @@ CLAIMS = (
         "The uncapped transformer reaches 0.9, with no filler and at 902 with the published one",
         SOURCE,
         only=SINGLE_HOP,
-        published={(): "0.028 and 0.031"},
+        published="0.028 and 0.031",
+        title="The transformer learns the task",
     ),
     Claim(
         "Walk",
         walk,
         "M* is the smallest cache, in multiples of the state's bytes, surely within 0.2 of "
-        "deltanet at 902: 8 or more wins, 4 ties. FIFO eviction largely fixes it, since a cap "
+        "deltanet at 902: 8 or more wins, unless the state trails the uncapped one; 4 ties. "
+        "FIFO eviction largely fixes it, since a cap "
         "short of the stream drops the bindings first",
         SOURCE,
         per=["filler"],
         only=SINGLE_HOP,
         beside=["accuracy_without_filler", "chance"],
         published={("buffer",): "baseline non-competitive"},
+        title="A transformer needs eight times the bytes to keep up",
     ),
     Claim(
         "Multi-hop",
@@ -155,6 +172,7 @@ CLAIMS = (
         "deltanet clears three times chance at each trained number of hops, and then at the rest",
         SOURCE,
         unless=SINGLE_HOP,
-        published={(): "3 of 9 seeds leave chance, with no hop count in the query"},
+        published="3 of 9 seeds leave chance, with no hop count in the query",
+        title="The state answers more hops than it trained on",
     ),
 )

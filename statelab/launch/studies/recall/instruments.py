@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import jax
@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ssm_hybrid.mixers import Attention, FastWeight
+from ssm_hybrid.mixers import Attention, FastWeight, Mixer
 from ssm_hybrid.mixers.attention import CACHES
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import state_bytes
 from statelab.data.corpus import prose
-from statelab.launch.studies.sequence.measuring import observe, on_fixed_examples
+from statelab.launch.studies.sequence import on_fixed_examples
 from statelab.launch.study import Row, Trained
+from statelab.launch.training.evaluation import mean_of
 from statelab.tasks.base import Model
 from statelab.tasks.recall import CLAUSE, MOST_HOPS, QUERY, Answers, Episode, Recall
 
@@ -32,21 +33,25 @@ def measure(trained: Trained) -> Iterator[Row]:
         yield {"metric": "state_bytes", "value": size, "item": name}
     if trained.config.task.hops > 1:
         yield from _hops(trained, task)
-    elif isinstance(model.mixers[0], Attention):
+    elif all(attending(model.mixers)):
         yield from _after_filler(trained, task, asked.lengths, asked.episodes)
         yield from _under_caps(trained, task)
     else:
         yield from _after_filler(trained, task, asked.lengths, asked.episodes)
-        yield from _after_filler(
-            trained, task, set(asked.far_lengths) - set(asked.lengths), asked.far_episodes
-        )
+        if not any(attending(model.mixers)):  # attention would take hours at such lengths
+            far = set(asked.far_lengths) - set(asked.lengths)
+            yield from _after_filler(trained, task, far, asked.far_episodes)
         for layer in range(len(model.mixers)):
             value = accuracy(trained, task, asked.episodes, wiped=layer)
             yield {"metric": "accuracy_wiped", "value": value, "layer": layer}
 
 
+def attending(mixers: Sequence[Mixer]) -> list[bool]:
+    return [isinstance(mixer, Attention) for mixer in mixers]
+
+
 def accuracy(trained: Trained, task: Recall, episodes: int, **options: Any) -> float:
-    return float(observe(_accuracy, on_fixed_examples(trained), task, episodes, **options).mean())
+    return float(mean_of(on_fixed_examples(trained).observe(_accuracy, task, episodes, **options)))
 
 
 def _accuracy(model: Model, task: Recall, batch: Episode, wiped: int = -1) -> Array:

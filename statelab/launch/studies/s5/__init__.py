@@ -11,13 +11,12 @@ from ml_collections import ConfigDict
 from ssm_hybrid.mixers import LSTM, Attention, Delta, Diagonal, Memory, Mixer
 from ssm_hybrid.model import Backbone
 from statelab.launch.analysis.claims import select
-from statelab.launch.analysis.plots import canvas, colours
+from statelab.launch.analysis.plots import bands_by_arm, canvas
 from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.settings import Setting
 from statelab.launch.studies import sequence
 from statelab.launch.studies.s5.claims import CLAIMS
-from statelab.launch.studies.sequence.drawing import bands_by_arm
 from statelab.launch.studies.sequence.judging import PASS_MARK
-from statelab.launch.studies.sequence.measuring import mean_scores
 from statelab.launch.study import Cell, Row, Trained
 from statelab.tasks.s5 import S5
 
@@ -47,9 +46,40 @@ GENERAL = {
 }
 
 
+ARM_MEANINGS = {
+    "delta_b1": "two delta-rule layers with β below 1, so that they cannot reflect",
+    "delta_b2": "the same with β up to 2",
+    "product2": "two delta-rule steps for each token",
+    "product4": "four steps for each token",
+    "diagonal": "a diagonal state-space model",
+    "attention": "a transformer of two layers",
+    "attention8": "a transformer of eight layers",
+    "lstm": "an LSTM",
+    "memory": "a test-time memory",
+}
+SETTINGS = (
+    sequence.SETTINGS
+    | sequence.DELTA
+    | {"train.smoothing": sequence.SMOOTHING}
+    | {
+        "task.stream": Setting("swap for single swaps, or general for any permutation"),
+        "task.T": Setting("Tokens in a training stream", 1, sequence.MOST_TOKENS),
+        "eval.sequences": Setting("Streams on which a seed is measured", 1, sequence.MOST_EXAMPLES),
+        "eval.lengths": Setting("Positions at which accuracy is measured", 1, sequence.MOST_TOKENS),
+    }
+)
+
+
 class S5Study(sequence.SequenceStudy):
     name = "s5"
     title = "S5: tracking a product of permutations"
+    question = (
+        "A model reads a stream of permutations of five things, and must name their product so "
+        "far. It trains on 40 of them, and is tested on streams of length T far beyond that. To "
+        "pass is to reach 0.9 on two seeds in three."
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     claims = CLAIMS
     variant = ("task.stream", "general", GENERAL)
     also_published = types.MappingProxyType(
@@ -70,7 +100,7 @@ class S5Study(sequence.SequenceStudy):
             config.train.update(sequence.quick_training(preset, batch=32, steps=2000, lr=1e-2))
             config.train.smoothing = 0.1
         if preset == "smoke":
-            config.shallow = True
+            config.drop_repeated_layers = True
             config.task.T = 4
             config.model.update(width=8, head_size=8)
             config.eval.update(sequences=2, lengths=(4, 8))
@@ -93,7 +123,6 @@ class S5Study(sequence.SequenceStudy):
         }
 
     def cells(self, config: ConfigDict) -> list[Cell]:
-        sequence.require_counts(config, ["eval.sequences", "eval.lengths"])
         task = S5(config.task.T, config.task.stream, config.train.smoothing)
         plan = CURRICULA[task.stream]
         # Later positions need not be run, but each length is compiled, so 16 is not worth its own.
@@ -120,13 +149,13 @@ class S5Study(sequence.SequenceStudy):
         """Every arm is causal, so one pass at the greatest length serves them all."""
         asked = trained.config.eval
         task = S5(max(asked.lengths), trained.config.task.stream)
-        accuracy = mean_scores(trained, task, asked.sequences)["accuracy"]
+        accuracy = trained.evaluate(task, asked.sequences)["accuracy"]
         for T in sorted(set(asked.lengths)):
             yield {"metric": "accuracy", "value": accuracy[T - 1], "T": T}
 
     def figures(self, results: Results) -> Iterator[Figure]:
         drawing, (lines, grid) = canvas(2, width=11)
-        bands_by_arm(lines, results.rows, "accuracy", "T", colours(results.rows["arm"]))
+        bands_by_arm(lines, results.rows, "accuracy", "T", xlabel="tokens read, T")
         lines.axhline(PASS_MARK, color="grey", lw=0.8, ls=":")
         drawing.legend(loc="outside left upper")
         rows = select(results.rows, metric="accuracy")
@@ -136,7 +165,7 @@ class S5Study(sequence.SequenceStudy):
             grid.text(column, row, f"{value:.2f}", ha="center", va="center")
         grid.set_xticks(range(means.shape[1]), map(str, means.columns))
         grid.set_yticks(range(len(means)), means.index)
-        grid.set(xlabel="T")
+        grid.set(xlabel="tokens read, T")
         caption = "Accuracy at position T: the mean, in a band that spans the seeds."
         yield Figure("tracking", caption, drawing)
 

@@ -1,7 +1,6 @@
 """The registered predictions of Experiment C. Each stream is judged by itself, at T=256."""
 
 import functools
-from collections.abc import Callable
 
 import pandas as pd
 
@@ -31,7 +30,7 @@ def ladder(rows: pd.DataFrame) -> Verdict:
         | clause(rows, "product4", True)
         | {f"passing shares do not fall: {listed(shares)}": shares.is_monotonic_increasing}
     )
-    return judged if shares.iloc[-1] else judged._replace(label="Failed")
+    return judged if shares.iloc[-1] else Verdict("Failed", judged.detail)
 
 
 def transformers(rows: pd.DataFrame) -> Verdict:
@@ -41,40 +40,63 @@ def transformers(rows: pd.DataFrame) -> Verdict:
     return verdict(clauses)
 
 
-def _claim(
-    name: str,
-    rule: Callable[[pd.DataFrame], Verdict],
-    says: str,
-    streams: str,
-    published: str = "Supported",
-) -> Claim:
-    both = streams == "both"
-    return Claim(
-        name,
-        rule,
-        f"{says}; {PASS_RULE}",
-        HYBRID_PAPER,
-        per=["stream"] if both else [],
-        only={} if both else {"stream": streams},
-        published=dict.fromkeys([("swap",), ("general",), ()], published),
-    )
-
-
 def _expect(arm: str, should_pass: bool) -> functools.partial:
     return functools.partial(outcome, arm=arm, should_pass=should_pass)
 
 
 CLAIMS = (
-    _claim("C-i", _expect("delta_b1", False), "DeltaNet with β below 1 fails", "both"),
-    _claim("C-ii", _expect("delta_b2", True), "With β up to 2, one factor passes swaps", "swap"),
-    _claim(
+    Claim(
+        "C-i",
+        _expect("delta_b1", False),
+        f"DeltaNet with β below 1 fails; {PASS_RULE}",
+        HYBRID_PAPER,
+        per=["stream"],
+        published="Supported",
+        title="A delta rule that cannot reflect loses track",
+    ),
+    Claim(
+        "C-ii",
+        _expect("delta_b2", True),
+        f"With β up to 2, one factor passes swaps; {PASS_RULE}",
+        HYBRID_PAPER,
+        only={"stream": "swap"},
+        published="Supported",
+        title="One that can reflect tracks swaps",
+    ),
+    Claim(
         "C-iii",
         ladder,
-        "The general stream improves with 1, 2 and 4 factors: 1 fails and 4 passes",
-        "general",
-        "Supported on 3 seeds; 3 of 8 pass",
+        f"The general stream improves with 1, 2 and 4 factors: 1 fails and 4 passes; {PASS_RULE}",
+        HYBRID_PAPER,
+        only={"stream": "general"},
+        published="Supported on 3 seeds; 3 of 8 pass",
+        title="Any permutation takes four reflections",
     ),
-    _claim("C-iv", transformers, "Transformers fail, though 8 layers fit swaps at T=40", "both"),
-    _claim("C-v", _expect("diagonal", False), "The diagonal SSM fails", "both"),
-    _claim("C-vi", _expect("lstm", True), "The LSTM passes", "both"),
+    Claim(
+        "C-iv",
+        transformers,
+        f"Transformers fail, though 8 layers fit swaps at T=40; {PASS_RULE}",
+        HYBRID_PAPER,
+        per=["stream"],
+        published="Supported",
+        title="Transformers lose track",
+    ),
+    Claim(
+        "C-v",
+        _expect("diagonal", False),
+        f"The diagonal SSM fails; {PASS_RULE}",
+        HYBRID_PAPER,
+        per=["stream"],
+        published="Supported",
+        title="A diagonal state loses track",
+    ),
+    Claim(
+        "C-vi",
+        _expect("lstm", True),
+        f"The LSTM passes; {PASS_RULE}",
+        HYBRID_PAPER,
+        per=["stream"],
+        published="Supported",
+        title="An LSTM keeps track",
+    ),
 )

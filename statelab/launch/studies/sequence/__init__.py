@@ -1,20 +1,41 @@
 """What the studies of the sequence backbone share."""
 
 import abc
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from etils import epath
 from ml_collections import ConfigDict
 
 from ssm_hybrid.mixers import Mixer
-from statelab.launch.errors import require_known
+from statelab.launch.errors import InputError, require_known
 from statelab.launch.recipe import SCHEDULES, Recipe
-from statelab.launch.settings import MAX_COUNT, require_ranges
-from statelab.launch.study import Study
+from statelab.launch.recipe import SETTINGS as RECIPE
+from statelab.launch.settings import Setting
+from statelab.launch.study import Cell, Study, Trained
+from statelab.launch.training.step import as_arrays, state_shapes
+from statelab.launch.usercode.owners import is_statelab
 
 HYBRID_PAPER = "“Capability from Access Structure, Not Scale”, arXiv:2607.14144"
 WARMUP_SHARE = 0.03
+MOST_TOKENS, MOST_EXAMPLES = 2**24, 10**6
+SETTINGS = RECIPE | {
+    "model.width": Setting("Channels of the residual stream", 1, 2**16),
+    "train.schedule": Setting("linear, cosine or one_cycle"),
+    "train.curriculum": Setting("Whether training starts on easier tasks"),
+    "drop_repeated_layers": Setting("Whether to keep one layer of each kind, to compile sooner"),
+}
+SMOOTHING = Setting("Label smoothing")
+ATTENTION = {
+    "model.attention_heads": Setting("Heads of an attention layer", 1, 1024),
+    "model.rotary": Setting("Whether attention has rotary positions"),
+}
+DELTA = {
+    "model.heads": Setting("Heads of a delta-rule layer", 1, 1024),
+    "model.head_size": Setting("Channels of each of those heads", 1, 4096),
+}
 
 
 class SequenceStudy(Study):
@@ -37,12 +58,29 @@ class SequenceStudy(Study):
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
         """Each arm's mixers, given the config's `model` section. A subclass adds an arm here."""
 
+    def rehearse(self, cell: Cell, config: ConfigDict) -> None:
+        """Traces our measurements on a subclass's models, for which they were not written."""
+        ours = is_statelab(type(self).measure.__module__)
+        if is_statelab(type(self).__module__) or not (ours and cell.model and cell.recipe):
+            return
+        shapes = state_shapes(cell.model, *as_arrays((cell.task, cell.recipe)))
+        try:
+            list(self.measure(Trained(cell, config, 0, shapes.variables, epath.Path())))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise InputError(f"arm {cell.arm!r} could not be measured ({cause})") from error
+
     def arms(self, config: ConfigDict) -> dict[str, list[Mixer]]:
         """The same, but for `smoke` without the repeats, which only lengthen compilation."""
         return {
-            arm: list(dict.fromkeys(mixers)) if config.get("shallow") else mixers
+            arm: list(dict.fromkeys(mixers)) if config.get("drop_repeated_layers") else mixers
             for arm, mixers in self.layers(config.model).items()
         }
+
+
+def on_fixed_examples(trained: Trained) -> Trained:
+    """The same model, to be measured on the examples that every other seed is."""
+    return dataclasses.replace(trained, seed=0)
 
 
 def hybrid_training(steps: int, lr: float) -> dict[str, Any]:
@@ -66,8 +104,3 @@ def recipe_of(train: ConfigDict) -> Recipe:
     if not 0 <= train.get("smoothing", 0) < 1:
         raise ValueError(f"train.smoothing must be at least 0 and below 1, not {train.smoothing}")
     return SCHEDULES[train.schedule](**{name: train[name] for name in vars(Recipe())})
-
-
-def require_counts(config: ConfigDict, keys: Iterable[str]) -> None:
-    """Each key holds a positive whole number, or a list of one or more."""
-    require_ranges(config, dict.fromkeys(keys, (1, MAX_COUNT)))

@@ -8,17 +8,51 @@ from ml_collections import ConfigDict
 
 from ssm_hybrid.memory import Gated, spectral_gap
 from statelab.launch.analysis.results import Figure, Results
-from statelab.launch.settings import require_ranges
+from statelab.launch.settings import Setting
 from statelab.launch.studies.gating import IMMUNE_BELOW
 from statelab.launch.studies.gating.noise import claims, figures
 from statelab.launch.studies.gating.noise.arms import ARMS, SHUFFLED, draw, run, tune
 from statelab.launch.studies.gating.noise.stream import KINDS, Stream
 from statelab.launch.study import Cell, Row, Study, Trained, rows_of
 
+ARM_MEANINGS = {
+    "delta": "the delta rule",
+    "titans": "with momentum and decay, as in Titans",
+    "yaad": "with Yaad's robust loss",
+    "huber": "with a Huber loss",
+    "gate": "writes if μΔ is large",
+    "gate-smooth": "the same with a soft threshold",
+    "gate-adaptive": "the same with a threshold that adapts",
+    "gate-huber": "the gate and a Huber loss together",
+    "gate-reverse": "writes if μΔ is small",
+    "size-reverse": "writes if the update is small",
+    "never": "never writes",
+    "random": "writes as often as gate, at random",
+    "random-reverse": "writes as often as gate-reverse, at random",
+}
+SETTINGS = {
+    "task.d": Setting("Dimensions of a key or value", 2, 512),
+    "task.pairs": Setting("Pairs that are stored", 2, lambda c: c.task.d),
+    "task.changes": Setting("Those that change in an episode", 2, lambda c: c.task.pairs),
+    "task.looks": Setting("Times that recall is measured", lambda c: c.task.changes + 1, 1000),
+    "task.length": Setting("Tokens in an episode", lambda c: c.task.looks, 100_000),
+    "task.distractor_share": Setting("The share of them that are distractors", 0.0, 1.0),
+    "eval.amplitudes": Setting("Lengths of the distractors' values", 1e-6, 1e6),
+    "eval.episodes": Setting("For each seed and amplitude", 1, 100),
+    "tune.candidates": Setting("Settings tried for each arm, on other seeds", 2, 10_000),
+}
+
 
 class NoiseStudy(Study):
     name = "gating-noise"
-    title = "Subspace gating, E2: recall under distractors"
+    title = "Subspace gating: recall under distractors"
+    question = (
+        "A test-time memory is a matrix that learns as it reads. The note proposes to write only "
+        "when an update turns the memory's leading subspace, by an angle μΔ. Does such a gate "
+        "protect stored pairs from loud distractors as well as a robust loss does?"
+    )
+    arm_meanings = ARM_MEANINGS
+    settings_help = SETTINGS
     claims = claims.CLAIMS
 
     def config(self, preset: str) -> ConfigDict:
@@ -38,18 +72,6 @@ class NoiseStudy(Study):
 
     def cells(self, config: ConfigDict) -> list[Cell]:
         task = config.task
-        limits = {
-            "task.d": (2, 512),
-            "task.pairs": (2, task.d),
-            "task.changes": (2, task.pairs),
-            "task.looks": (task.changes + 1, 1000),
-            "task.length": (task.looks, 100_000),
-            "task.distractor_share": (0.0, 1.0),
-            "eval.amplitudes": (1e-6, 1e6),
-            "eval.episodes": (1, 100),
-            "tune.candidates": (2, 10_000),
-        }
-        require_ranges(config, limits)
         if task.length % task.looks:
             raise ValueError(f"task.length must be a multiple of task.looks, which is {task.looks}")
         return [Cell(arm, seeds=range(10)) for arm in (*ARMS, *SHUFFLED)]

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, interval, select
+from statelab.launch.analysis.claims import (
+    Claim,
+    Vacuous,
+    Verdict,
+    by_seed,
+    interval,
+    met_if,
+    select,
+)
 from statelab.launch.studies.gating import OURS, paired, with_interval
 
 GATES = ("gate", "gate-smooth", "gate-adaptive")  # the note's direction, with no robust loss
@@ -44,7 +52,7 @@ def kill_rule(rows: pd.DataFrame) -> Verdict:
         raise Vacuous("no robust rule beats a memory that never writes")
     alone, detail = _lead(rows, _best(rows, GATES), robust)
     _, helped = _lead(rows, "gate-huber", robust)
-    return Verdict("SURVIVES" if alone > -MARGIN else "KILLED", f"{detail}; {helped}")
+    return met_if(alone > -MARGIN, ("SURVIVES", "KILLED"), f"{detail}; {helped}")
 
 
 def flat(rows: pd.DataFrame) -> Verdict:
@@ -76,30 +84,41 @@ CLAIMS = (
         "SURVIVES if, with no robust loss, the best gate's interval rules out a mean recall "
         f"{MARGIN} below the best robust rule's",
         OURS,
+        title="A gate alone recalls as well as a robust loss",
     ),
-    Claim("Flat", flat, "The best gate loses under 0.05 from quietest to loudest", OURS),
+    Claim(
+        "Flat",
+        flat,
+        "The best gate loses under 0.05 from quietest to loudest",
+        OURS,
+        title="The gate is unmoved by louder distractors",
+    ),
     Claim(
         "Gate beats controls",
         lambda rows: _beats(rows, "gate", ["never", "random"]),
         "Each paired interval is above zero",
         OURS,
+        title="The gate beats never writing, and writing at random",
     ),
     Claim(
         "Reverse gate beats controls",
         lambda rows: _beats(rows, "gate-reverse", ["never", "random-reverse"]),
         "Each paired interval is above zero",
         OURS,
+        title="So does the opposite gate",
     ),
     Claim(
         "Reverse gate beats size",
         lambda rows: _beats(rows, "gate-reverse", [_best(rows, ROBUST), "size-reverse"]),
         "It leads the best robust rule, and the same gate on ‖ΔM‖",
         OURS,
+        title="The opposite gate beats one on the update's size",
     ),
     Claim(
         "Wide gap",
         wide_gap,
         "At the quietest amplitude, step × amplitude is under 0.1 of the gate's gap half the time",
         OURS,
+        title="The spectral gap is wide enough for the theory",
     ),
 )

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from statelab.launch.analysis.claims import select
-from statelab.launch.analysis.plots import canvas, log_axis
+from statelab.launch.analysis.plots import arm_style, band, canvas, confidence, log_axis, shades
 from statelab.launch.analysis.results import Figure
-from statelab.launch.studies.gating import plot_band
 from statelab.launch.studies.gating.noise.stream import KINDS
 
 PANELS = {
@@ -31,8 +30,7 @@ def _recall(rows: pd.DataFrame) -> Figure:
     recall = dict(list(select(rows, metric="recall").groupby("arm")))
     for axes, (title, arms) in zip(panels, PANELS.items(), strict=True):
         for arm in filter(recall.__contains__, (*arms, "never")):
-            style = {"color": "grey", "ls": ":"} if arm == "never" else {"marker": "o", "ms": 4}
-            plot_band(axes, recall[arm], "amplitude", label=arm, **style)
+            band(axes, recall[arm], "amplitude", confidence, **arm_style(arm))
         log_axis(axes.xaxis)
         axes.set(xlabel="distractor amplitude", ylim=(-0.02, 1.02), title=title)
         if axes.lines:
@@ -44,10 +42,12 @@ def _recall(rows: pd.DataFrame) -> Figure:
 def _gaps(rows: pd.DataFrame, arms: list[str]) -> Figure:
     drawing, panels = canvas(len(arms), width=11, height=3.4)
     for axes, arm in zip(panels, arms, strict=True):
-        for amplitude, part in select(rows, arm=arm, metric="gap").groupby("amplitude"):
-            plot_band(axes, part, "step", label=f"{amplitude:g}")
-        axes.set(xlabel="step", ylim=0, title=arm)
-    panels[0].set(ylabel="σ(r) − σ(r+1)")
+        gaps = select(rows, arm=arm, metric="gap")
+        for amplitude, style in shades(gaps["amplitude"]).items():
+            part = select(gaps, amplitude=amplitude)
+            band(axes, part, "step", confidence, label=f"{amplitude:g}", **style)
+        axes.set(xlabel="tokens read", ylim=0, title=arm)
+    panels[0].set(ylabel="spectral gap")
     drawing.legend(
         *panels[0].get_legend_handles_labels(), title="amplitude", loc="outside right upper"
     )
@@ -57,14 +57,14 @@ def _gaps(rows: pd.DataFrame, arms: list[str]) -> Figure:
 def _turns(rows: pd.DataFrame, arms: list[str]) -> Figure:
     drawing, panels = canvas(len(arms), width=9, height=3.4)
     for axes, arm in zip(panels, arms, strict=True):
-        for kind in KINDS:
+        for kind, style in shades(KINDS).items():
             turns = select(rows, arm=arm, metric=f"turn_{kind}").groupby("amplitude")["value"]
-            axes.plot(turns.median().index.astype(float), turns.median(), "o-", ms=4, label=kind)
+            axes.plot(turns.median().index.astype(float), turns.median(), label=kind, **style)
         threshold = select(rows, arm=arm, metric="tuned_threshold")["value"].iloc[0]
         axes.axhline(threshold, color="grey", ls=":", label="threshold")
         log_axis(axes.xaxis)
         log_axis(axes.yaxis)
         axes.set(xlabel="distractor amplitude", title=arm)
-    panels[0].set(ylabel="median μΔ (rad)")
+    panels[0].set(ylabel="median turn, μΔ (rad)")
     drawing.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
     return Figure("turn", "What the gate sees for each kind of token.", drawing)

@@ -1,4 +1,4 @@
-"""Newton's apple in a stream too long to hold, drawn a stretch at a time."""
+"""Bindings to recall from a stream too long to hold, drawn a stretch at a time."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ class Records(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Endless:
+class LongStream:
     """Some keys are bound at all 120 addresses; then instructions and distractors alternate.
 
     A query names a key, and asks for its value at the product of all the instructions. Each record

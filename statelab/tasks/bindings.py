@@ -1,4 +1,4 @@
-"""Newton's apple: recall one of N planted bindings after a stream of look-alike distractors."""
+"""Recall one of N planted bindings after a stream of look-alike distractors."""
 
 import dataclasses
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class Stream(NamedTuple):
 
 
 @struct.dataclass
-class Apple:
+class Bindings:
     """N triples (cluster, id, value), SEP, valueless (cluster, id) pairs, QUERY and a planted key.
 
     That fills `length` tokens, with one PAD in front if the count is odd. More `queries` follow
@@ -69,7 +69,7 @@ class Apple:
     def capacity(length: int, collisions: int) -> int:
         return min((length - 4) // (3 * (collisions + 1)), PLANTED_CLUSTERS * IDS)
 
-    def at_load(self, N: int) -> "Apple":
+    def at_load(self, N: int) -> "Bindings":
         """A copy that always draws this one of its `loads`, and shares its compilation."""
         return dataclasses.replace(self, least=N, most=N)
 

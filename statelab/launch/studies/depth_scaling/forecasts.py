@@ -1,20 +1,19 @@
 """Sealed forecasts of this project's own curves: a read's error, 1 − cosine, against depth."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-import jax
 import numpy as np
 from jax import Array
 
-from ncr.arms import Arm, Depths
+from ncr.arms import Depths
 from ncr.scaling.curve import CannotFit, Curve
 from ncr.scaling.forecast import Forecast
 from ncr.scaling.ranking import rank
-from statelab.launch.studies.ncr.instruments import write
+from statelab.launch.studies.ncr.instruments import written
 from statelab.launch.study import Row, Trained
+from statelab.launch.training.evaluation import Bound, joined
 from statelab.tasks.cycle import Episode, KCycle, cosine
 
 BLOCKS = 8  # of episodes; each is one repeat of the whole curve
@@ -61,15 +60,16 @@ def read_errors(trained: Trained, depths: Sequence[int], purpose: str) -> Curve:
     task = cast(KCycle, trained.cell.task)
     # A target depends only on h mod K, so one compiled task serves every window.
     residues = dataclasses.replace(task, depths=tuple(range(1, task.K + 1)), exhaustive=False)
-    keys = jax.random.split(trained.key(purpose), (BLOCKS, trained.config.eval.episodes // BLOCKS))
-    written = (write(trained.model, residues, trained.variables, block) for block in keys)
-    errors = [_errors(trained.model, tuple(depths), trained.variables, *pair) for pair in written]
+    count = trained.config.eval.episodes // BLOCKS
+    batches = trained.observe(
+        _errors, residues, BLOCKS * count, purpose, count, depths=tuple(depths)
+    )
+    errors = joined(batches).reshape(BLOCKS, count, -1).mean(axis=1)
     blocks = np.repeat(range(BLOCKS), len(depths))
     return Curve.of(np.tile(depths, BLOCKS), np.ravel(errors), blocks)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _errors(arm: Arm, depths: Depths, variables: Any, batch: Episode, state: Array) -> Array:
-    reads = arm.apply(variables, state, batch.queries, depths, method="read")
+def _errors(model: Bound, task: KCycle, batch: Episode, depths: Depths) -> Array:
+    reads = model(written(model, task, batch)[1], batch.queries, depths, method="read")
     targets = batch.targets[:, (np.array(depths) - 1) % batch.targets.shape[1]]
-    return (1 - cosine(cast(Array, reads), targets)).mean(axis=(0, 2))
+    return (1 - cosine(cast(Array, reads), targets)).mean(axis=2)
