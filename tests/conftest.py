@@ -21,7 +21,7 @@ SLOW = {
     "launch": "accelerator_plans gcs memory precision processes provenance train",
     "memory": "studies",
     "scaling": "study",
-    "scan": "accelerator_plans accuracy devices transformations",
+    "scan": "accelerator_plans accuracy devices hard_inputs transformations",
     "studies": "ncr sequence",
     "tests": "install",
 }

@@ -292,7 +292,7 @@ def test_from_refuses_other_training(lab, overrides):
 
 @pytest.fixture
 def released(tmp_path, stranger):
-    """Written by 0.1.0 with JAX 0.10.2. Each has seed 0 finished, and seed 1 stopped midway."""
+    """Written by 0.1.0. Each has seed 0 finished; `run` and `s5` have seed 1 stopped midway."""
     zipfile.ZipFile(PROJECT.with_name("released.zip")).extractall(tmp_path)
     shutil.copytree(PROJECT, tmp_path / "code")
     file = tmp_path / "run/config.json"
@@ -336,3 +336,12 @@ def test_a_built_in_released_workdir_goes_on(released):
     report = statelab.run("s5", preset="smoke", workdir=workdir, arms="delta_b2", seeds="0-2")
     assert (report.pending, set(report.rows["seed"])) == (0, {0, 1, 2})
     np.testing.assert_array_equal(parameters(workdir, 0, "delta_b2"), before)
+
+
+def test_a_released_workdir_opens_after_its_task_and_a_setting_were_renamed(released):
+    workdir = released.root / "floor"
+    saved = json.loads((workdir / "config.json").read_text())
+    assert saved["cells"][0]["definition"]["task"] == "Apple" and saved["config"]["shallow"]
+    trained = statelab.load(workdir, "hybrid", 0)
+    assert type(trained.cell.task).__name__ == "Bindings" and trained.config.drop_repeated_layers
+    assert len(statelab.report(workdir).rows) == 16

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -27,9 +26,9 @@ _STYLE: Any = {
 }
 _PAIRS = matplotlib.color_sequences["tab20"]
 _COLOURS = [*_PAIRS[::2], *_PAIRS[1::2]]
-# Lines that coincide still show through each other's gaps and hollow markers.
-_DASHES = ("-", (0, (4, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)))
-_MARKERS = "os^Dvx+"
+# Lines that coincide still show through each other's gaps, and their hollow markers nest.
+_DASHES = ((0, (4, 2)), (0, (1, 1.5)), (0, (6, 3, 1, 3)), (0, (2, 3)), (0, (3, 5)))
+_MARKERS = (("o", 9.5), ("s", 6), ("^", 4), ("D", 7.5), ("v", 10), ("x", 5), ("+", 10))
 
 _arms = contextvars.ContextVar[list[object]]("arms")
 
@@ -51,8 +50,14 @@ def arm_colour(arm: object) -> Any:
 
 def arm_style(arm: object) -> dict[str, Any]:
     place = _place(arm)
-    marker = {"marker": _MARKERS[place % len(_MARKERS)], "ms": 5.5, "mfc": "none"}
-    return marker | {"color": arm_colour(arm), "ls": _DASHES[place % len(_DASHES)], "label": arm}
+    marker, size = _MARKERS[place % len(_MARKERS)]
+    line = {"color": arm_colour(arm), "ls": _dashes(place), "label": arm}
+    return line | {"marker": marker, "ms": size, "mfc": "none"}
+
+
+def _dashes(place: int) -> Any:
+    """Only the first line, which lies under the rest, is solid."""
+    return _DASHES[(place - 1) % len(_DASHES)] if place else "-"
 
 
 def _place(arm: object) -> int:
@@ -64,8 +69,7 @@ def shades[Name](names: Iterable[Name]) -> dict[Name, dict[str, Any]]:
     """Styles for what is not an arm, such as seeds, in colours that no arm has."""
     names = list(dict.fromkeys(names))
     colours = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(names)))
-    dashes = itertools.cycle(_DASHES)
-    return {name: {"color": c, "ls": next(dashes)} for name, c in zip(names, colours, strict=True)}
+    return {name: {"color": colours[i], "ls": _dashes(i)} for i, name in enumerate(names)}
 
 
 def canvas(

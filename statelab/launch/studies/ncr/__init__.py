@@ -39,8 +39,8 @@ SETTINGS = recipe.SETTINGS | {
     "task.d": Setting("Dimensions of an entity", 1, MAX_DIMENSIONS),
     "task.correlation": Setting("The cosine between any two entities"),
     "model.width": Setting("Channels of the encoder that reads the links", 1, 2**16),
-    "model.layers": Setting("Its transformer layers", 1, 256),
-    "model.heads": Setting("Their attention heads", 1, 1024),
+    "model.layers": Setting("Transformer layers of the encoder", 1, 256),
+    "model.heads": Setting("Attention heads in each layer of the encoder", 1, 1024),
     "model.input_gain": Setting("Scales the encoder's inputs"),
     "model.row_query_sd": Setting(
         "The starting spread of the queries that read out the matrix's rows"

@@ -33,7 +33,7 @@ ARM_MEANINGS = {
 SETTINGS = {
     "task.d": Setting("Dimensions of a key or value", 2, 512),
     "task.pairs": Setting("Pairs that are stored", 2, lambda c: c.task.d),
-    "task.changes": Setting("Those that change in an episode", 2, lambda c: c.task.pairs),
+    "task.changes": Setting("Pairs whose value changes in an episode", 2, lambda c: c.task.pairs),
     "task.looks": Setting("Times that recall is measured", lambda c: c.task.changes + 1, 1000),
     "task.length": Setting("Tokens in an episode", lambda c: c.task.looks, 100_000),
     "task.distractor_share": Setting("The share of them that are distractors", 0.0, 1.0),
