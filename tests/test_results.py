@@ -16,6 +16,7 @@ def test_the_page_shows_the_committed_rows_and_valid_commands(name):
     (block,) = re.findall(f"(?s)<!-- {name} -->.*?<!-- end -->", page)
     assert re.findall(r"^statelab run (.*)", block, re.MULTILINE) == entry["runs"]
     assert all(results.plan_of(run).workdir.startswith("runs/") for run in entry["runs"])
+    assert results.differences(entry["runs"]) in block
     rows = pd.read_csv(results.DOCS / f"results/{name}.csv")
     assert all(results.pivot(rows, **spec) in block for spec in entry.get("tables", ()))
 
