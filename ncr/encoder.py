@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import einops
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 LayerNorm = functools.partial(nn.LayerNorm, epsilon=1e-5)
@@ -24,6 +26,7 @@ class EncoderConfig:
     torch_init: bool = True  # PyTorch's default initialisers, or else Flax's
     silent_layers: bool = False  # whether each layer starts by adding nothing
     readout_gain: float = 1.0  # scales the first weights of what the row queries read
+    mirrored_heads: bool = False  # whether the heads that read the rows start in opposite pairs
 
     def __post_init__(self) -> None:
         if min(self.width, self.layers, self.heads) < 1 or self.width % self.heads:
@@ -47,9 +50,27 @@ def _lecun(gain: float = 1.0) -> nn.initializers.Initializer:
     return nn.initializers.variance_scaling(gain**2, "fan_in", "truncated_normal")
 
 
+def _paired(
+    init: nn.initializers.Initializer, heads: int, axis: int, sign: int
+) -> nn.initializers.Initializer:
+    """Every second head starts as `sign` times the one before it."""
+
+    def paired(*args: Any) -> Array:
+        drawn = jnp.split(init(*args), heads, axis)
+        parts = [sign * drawn[h - 1] if h % 2 else drawn[h] for h in range(heads)]
+        return jnp.concat(parts, axis=axis)
+
+    return paired
+
+
 class Attention(nn.Module):
+    """A head learns a product of two inputs from the slope of its softmax, with either sign. Only
+    a head of the other sign can cancel the curvature, and `mirrored` makes sure that there is one.
+    """
+
     config: EncoderConfig
     gain: float  # of the output's first weights
+    mirrored: bool = False
 
     @nn.compact
     def __call__(self, x: Array, context: Array) -> Array:
@@ -58,13 +79,15 @@ class Attention(nn.Module):
         if self.config.torch_init:
             into, out = _uniform(math.sqrt(1.5 / width)), _uniform(self.gain * width**-0.5)
 
-        def project(source: Array, name: str) -> Array:
-            projected = nn.Dense(width, kernel_init=into, name=name)(source)
+        def project(source: Array, name: str, sign: int = 1) -> Array:
+            init = _paired(into, heads, 1, sign) if self.mirrored else into
+            projected = nn.Dense(width, kernel_init=init, name=name)(source)
             return einops.rearrange(projected, "... n (h c) -> ... h n c", h=heads)
 
-        q, k, v = project(x, "query"), project(context, "key"), project(context, "value")
+        q, k, v = project(x, "query", -1), project(context, "key"), project(context, "value")
         weights = jax.nn.softmax(q @ k.mT * (width // heads) ** -0.5)
         mixed = einops.rearrange(weights @ v, "... h n c -> ... n (h c)")
+        out = _paired(out, heads, 0, -1) if self.mirrored else out
         return nn.Dense(width, kernel_init=out, name="out")(mixed)
 
 
@@ -97,5 +120,6 @@ class OperatorEncoder(nn.Module):
         encoded = SetEncoder(config)(tokens)
         start = nn.initializers.normal(config.row_query_sd)
         rows = self.param("rows", start, (count, config.width))
-        read = LayerNorm()(rows + Attention(config, config.readout_gain)(rows, encoded))
+        attention = Attention(config, config.readout_gain, config.mirrored_heads)
+        read = LayerNorm()(rows + attention(rows, encoded))
         return config.dense(config.width, d, "to_row")(read)

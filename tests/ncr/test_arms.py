@@ -8,7 +8,7 @@ from scipy import special
 from ncr.arms import CMLP, FWM, NCR, DeltaNCR, LoopedNCR, LoopedVec
 from ncr.bank import Bank
 from ncr.bottleneck import bottleneck_leak
-from ncr.encoder import EncoderConfig, SetEncoder
+from ncr.encoder import Attention, EncoderConfig, SetEncoder
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -133,3 +133,17 @@ def test_the_bottleneck_check_catches_a_read_that_sees_the_episode():
     leak = jax.jit(bottleneck_leak, static_argnums=0)
     assert leak(arm, variables, state, KEYS, VALUES, QUERIES) == 0
     assert leak(Peeking(6, SMALL), variables, state, KEYS, VALUES, QUERIES) > 0.1
+
+
+@pytest.mark.parametrize("heads", [2, 3, 4])
+def test_mirrored_heads_start_odd_in_their_queries(heads):
+    """So the softmax's even terms cancel. A third head has no partner, and is silenced here."""
+    x, context = jax.random.normal(jax.random.key(0), (2, 5, 24))
+    for mirrored in False, True:
+        attention = Attention(EncoderConfig(24, 1, heads, torch_init=False), 1.0, mirrored)
+        variables = attention.init(jax.random.key(1), x, context)
+        out = variables["params"]["out"]
+        out["kernel"] = out["kernel"].at[24 // heads * (heads - heads % 2) :].set(0)
+        forth, back = (attention.apply(variables, sign * x, context) for sign in (1, -1))
+        assert np.abs(forth).max() > 0.1
+        assert np.allclose(forth, -back, atol=1e-5) == mirrored

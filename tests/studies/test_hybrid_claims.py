@@ -38,8 +38,8 @@ def labels(found):
     return {name: v["verdict"] for name, v in found.items()}
 
 
-def s5_rows(runs, seeds):
-    """Each cell at the longest budget that it was given."""
+def s5_rows(runs, seeds, easiest=1.0):
+    """Each cell at the longest budget that it was given. The authors did not measure T=2."""
     runs = sorted(
         (r for r in runs if r["study"] == "s5" and r["seed"] < seeds), key=lambda r: r["steps"]
     )
@@ -54,7 +54,7 @@ def s5_rows(runs, seeds):
             "value": v,
         }
         for r in longest.values()
-        for T, v in r["final_acc"].items()
+        for T, v in (r["final_acc"] | {2: easiest}).items()
     )
 
 
@@ -65,8 +65,16 @@ def test_s5_gives_the_published_verdicts(published_hybrid):
 
     later = verdicts("s5", s5_rows(published_hybrid, seeds=8), ["stream"])["C-iii"]
     assert later["verdict"] == "Partial" and "0.375" in later["detail"]
-    reversed_ = labels(verdicts("s5", rows.assign(value=1 - rows["value"]), ["stream"]))
-    assert set(reversed_.values()) == {"Failed"}
+    flipped = rows.assign(value=rows["value"].where(rows["T"] == 2, 1 - rows["value"]))
+    assert set(labels(verdicts("s5", flipped, ["stream"])).values()) == {"Failed"}
+
+
+def test_a_rival_that_cannot_multiply_two_permutations_shows_nothing(published_hybrid):
+    rows = s5_rows(published_hybrid, seeds=3, easiest=0.1)
+    for given, label in (rows, "vacuous"), (rows[rows["T"] > 2], "incomplete"):
+        found = labels(verdicts("s5", given, ["stream"]))
+        standing = {name for name in found if found[name] != label}
+        assert standing == {"C-ii", "C-vi swap", "C-vi general"}
 
 
 def floor_rows(runs, hybrid_steps=12_000):
@@ -103,7 +111,7 @@ def test_floor_gives_the_published_verdicts(published_hybrid):
         "B-v": "vacuous",  # published: Supported, though the floor is zero at every load
         "B-vi": "Partial",
         "B-vii": "Partial",
-        "B-viii": "Supported",
+        "B-viii": "vacuous",  # published: Supported, though the arm is at chance on two bindings
         "B falsification": "Not falsified",
         "Collision control 1": "Supported",
         "Collision control 3": "Partial",

@@ -7,6 +7,8 @@ def from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     config = {"train.precision": "highest"} | saved["config"]
     if saved["preset"] == "smoke" and "shallow" in config:
         config["drop_repeated_layers"] = config["shallow"]
+    if "model.row_query_sd" in config:
+        config["model.mirrored_heads"] = False
     cells = [cell | {"definition": _renamed(cell["definition"])} for cell in saved["cells"]]
     return saved | {"format": 2, "config": config, "cells": cells}
 

@@ -5,14 +5,16 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, median
+from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed
 from statelab.launch.studies.sequence import HYBRID_PAPER
 from statelab.launch.studies.sequence.judging import (
+    COLLAPSED,
     PASS_MARK,
     PASS_RULE,
     curve,
     listed,
     passes,
+    require_learned,
     verdict,
 )
 
@@ -22,7 +24,6 @@ RIVALS = ("state", "attention8", "hybrid_b1", "hybrid_window")
 LONG, LOADED = (256, 16), (40, 64)  # the cells that lean on tracking, and on recall
 FAR = (2048, 64)
 CHANNELS = ("state", "attention")
-COLLAPSED = 0.15  # copying any of 16 values in the stream scores about 0.07
 
 
 def accuracy(rows: pd.DataFrame, arm: str, cell: tuple, metric: str = "accuracy") -> pd.Series:
@@ -34,10 +35,8 @@ def passed(rows: pd.DataFrame, arm: str) -> list[tuple[int, int]]:
 
 
 def _require_learned(rows: pd.DataFrame, *rivals: str) -> None:
-    """The failure of a model that never learned says nothing of what it could hold."""
     for arm in rivals:
-        if not median(easiest := accuracy(rows, arm, GRID[0]), dead=0) > COLLAPSED:
-            raise Vacuous(f"{arm} has not learned the easiest cell, {GRID[0]}: {listed(easiest)}")
+        require_learned(arm, str(GRID[0]), accuracy(rows, arm, GRID[0]))
 
 
 def hybrid_passes(rows: pd.DataFrame) -> Verdict:

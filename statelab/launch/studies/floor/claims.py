@@ -17,7 +17,7 @@ from statelab.launch.analysis.claims import (
 )
 from statelab.launch.studies.floor import bounds
 from statelab.launch.studies.sequence import HYBRID_PAPER
-from statelab.launch.studies.sequence.judging import curve, listed, verdict
+from statelab.launch.studies.sequence.judging import curve, listed, require_learned, verdict
 
 MAIN: dict[str, Any] = {"overlap": "high", "layout": "early", "block": 1, "collisions": 0}
 PURE, FITTED = ("state64", "state256", "state1024"), "state256"
@@ -40,6 +40,12 @@ def errors(rows: pd.DataFrame, arm: str, metric: str = "error") -> pd.Series:
     return curve(rows, arm, metric, "N")
 
 
+def _require_learned(rows: pd.DataFrame, *rivals: str) -> None:
+    for arm in rivals:
+        N = errors(rows, arm).index[0]
+        require_learned(arm, f"N={N}", 1 - by_seed(rows, arm, "error", N=N))
+
+
 def scalars(rows: pd.DataFrame, arm: str) -> float:
     return by_seed(rows, arm, "state_scalars").max()
 
@@ -58,6 +64,7 @@ def overloaded(rows: pd.DataFrame, arm: str, least: float) -> pd.Series:
 
 
 def rise(rows: pd.DataFrame) -> Verdict:
+    _require_learned(rows, *PURE)
     fall = max(-errors(rows, arm).diff().min() for arm in PURE)
     least = pd.concat([overloaded(rows, arm, 4) for arm in PURE]).min()
     clauses = {
@@ -84,6 +91,7 @@ def scissors(rows: pd.DataFrame) -> Verdict:
     hybrid, pure = errors(rows, "hybrid"), errors(rows, "state64")
     if 128 not in hybrid:
         raise Incomplete("there is no error at N=128")
+    _require_learned(rows, "state64")
     worst = hybrid.loc[:128].max(skipna=False)
     judged = verdict(
         {
@@ -145,6 +153,7 @@ def compressibility(rows: pd.DataFrame) -> Verdict:
 
 
 def window_only(rows: pd.DataFrame) -> Verdict:
+    _require_learned(rows, "hybrid_window")
     least = overloaded(rows, "hybrid_window", 4).min()
     return verdict({f"hybrid_window errs at least {least:.3f} at x≥4": least > 0.5})
 

@@ -48,6 +48,10 @@ SETTINGS = recipe.SETTINGS | {
     "model.torch_init": Setting("Whether to use PyTorch's initialisers, and not Flax's"),
     "model.silent_layers": Setting("Whether each layer starts by adding nothing"),
     "model.readout_gain": Setting("Scales the first weights of the read-out"),
+    "model.mirrored_heads": Setting(
+        "Whether the read-out's heads start in opposite pairs",
+        needs=("two heads or more", lambda c: c.model.heads > 1),
+    ),
     "train.exhaustive": Setting("Whether to score every entity at every training depth"),
     "train.first_hop_share": Setting("The share of the steps spent on h=1 alone", 0.0, 1.0),
     "eval.episodes": Setting("Cycles on which a seed is measured", 1, 10**6),
@@ -61,8 +65,8 @@ class NCRStudy(Study):
     question = (
         "A model is shown K random entities, each linked to the next in one cycle, and is asked "
         "where h links lead from one of them. It trains on h = 1, 2 and 3, and is then read at "
-        "depths h up to 128 K. A read is recovered if its cosine with the answer is above 0.9, "
-        "and a seed holds at a depth where 90% of its reads are."
+        "depths up to 128 times K. A read is recovered if its cosine with the answer is above "
+        "0.9, and a seed holds at a depth where 90% of its reads are."
     )
     arm_meanings = ARM_MEANINGS
     settings_help = SETTINGS
@@ -102,6 +106,8 @@ class NCRStudy(Study):
         return space | {
             "model.width": lambda c: 3 * c.task.d if c.task.d > 16 else 64,
             "model.heads": lambda c: 3 if c.task.d > 16 and c.model.width % 3 == 0 else 4,
+            "model.layers": lambda c: 1 if c.task.d > 16 else 3,
+            "model.mirrored_heads": lambda c: c.task.K > 12,
             "model.input_gain": lambda c: abs(c.task.d) ** 0.5,
             "train.lr": lambda c: RATE * (64 / max(64, c.model.width)),
             # A large cycle's gradient is mostly noise at first, so the rate rises slowly.

@@ -100,6 +100,7 @@ class BankStudy(Study):
         config.task.relations = 3
         if preset == "cpu":
             config.model.heads = 2  # a head must match a relation's tag as well as a row
+            config.model.mirrored_heads = True
             config.train.update(batch=16, steps=2000, lr=2e-2, warmup=500)
         return config
 

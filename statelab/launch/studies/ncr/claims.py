@@ -166,7 +166,11 @@ def _median(rows: pd.DataFrame, arm: str, h: int) -> float:
 
 
 def _medians(rows: pd.DataFrame, arms: Sequence[str], h: int) -> str:
-    return f"h={h}: " + ", ".join(f"{arm} {_median(rows, arm, h):.3f}" for arm in arms)
+    def shown(arm: str) -> str:
+        learned = _median(rows, arm, 1) > 0.5
+        return f"{arm} {_median(rows, arm, h):.3f}" + ("" if learned else " (never learned)")
+
+    return f"h={h}: " + ", ".join(map(shown, arms))
 
 
 def _band(rows: pd.DataFrame, arm: str, grid: Grid) -> int:
@@ -213,7 +217,7 @@ CLAIMS: Sequence[Claim] = (
             (8,): "WIN: ncr 1.000, fwm 0.158",
             (12,): "SEP-PARTIAL: ncr 0.753 (0.870 over ten seeds), fwm 0.270",
         },
-        title="Squaring still answers at a depth where the baselines fail",
+        title="A linear read still answers at a depth where the baselines fail",
     ),
     Claim(
         "Axis A across K",

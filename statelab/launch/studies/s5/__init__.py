@@ -92,7 +92,7 @@ class S5Study(sequence.SequenceStudy):
                 "task": {"stream": "swap", "T": 40},
                 "model": {"width": 128, "heads": 2, "head_size": 32},
                 "train": sequence.hybrid_training(steps=20_000, lr=1e-3) | {"smoothing": 0.0},
-                "eval": {"sequences": 2000, "lengths": (40, 64, 128, 256, 512)},
+                "eval": {"sequences": 2000, "lengths": (2, 8, 40, 64, 128, 256, 512)},
             }
         )
         if preset != "paper":

@@ -6,13 +6,22 @@ import pandas as pd
 
 from statelab.launch.analysis.claims import Claim, Verdict, by_seed
 from statelab.launch.studies.sequence import HYBRID_PAPER
-from statelab.launch.studies.sequence.judging import PASS_MARK, PASS_RULE, listed, passes, verdict
+from statelab.launch.studies.sequence.judging import (
+    PASS_MARK,
+    PASS_RULE,
+    listed,
+    passes,
+    require_learned,
+    verdict,
+)
 
-TRAINED, JUDGED = 40, 256
+EASIEST, TRAINED, JUDGED = 2, 40, 256
 
 
 def clause(rows: pd.DataFrame, arm: str, should_pass: bool, T: int = JUDGED) -> dict[str, bool]:
     accuracy = by_seed(rows, arm, "accuracy", T=T)
+    if not should_pass:
+        require_learned(arm, f"T={EASIEST}", by_seed(rows, arm, "accuracy", T=EASIEST))
     wanted = "passes" if should_pass else "fails"
     return {f"{arm} {wanted} T={T}: {listed(accuracy)}": passes(accuracy) == should_pass}
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from statelab.launch.analysis.claims import Incomplete, Verdict, by_seed, select
+from statelab.launch.analysis.claims import Incomplete, Vacuous, Verdict, by_seed, median, select
 
 PASS_MARK = 0.9
 PASS_RULE = "to pass is to reach 0.9 on two seeds in three"
+COLLAPSED = 0.15  # copying any of 16 values in the stream scores about 0.07
 
 
 def passes(accuracies: pd.Series) -> bool:
@@ -17,6 +18,12 @@ def passes(accuracies: pd.Series) -> bool:
 
 def listed(values: pd.Series) -> str:
     return "/".join(f"{value:.3f}" for value in values)
+
+
+def require_learned(arm: str, case: str, accuracies: pd.Series) -> None:
+    """The failure of a model that never learned says nothing of what it could do."""
+    if not median(accuracies, dead=0) > COLLAPSED:
+        raise Vacuous(f"{arm} has not learned the easiest case, {case}: {listed(accuracies)}")
 
 
 def verdict(clauses: Mapping[str, bool], divisible: bool = True) -> Verdict:
