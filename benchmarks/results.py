@@ -24,6 +24,7 @@ from statelab import cli
 from statelab.cli.options import request_of
 from statelab.launch.analysis.report import Report, heading, outcome, titled
 from statelab.launch.planning.plan import Plan, make_plan
+from statelab.launch.studies.ncr.depths import HOLDS
 from statelab.launch.study import preset_settings
 from statelab.launch.workdir.store import Workdir
 
@@ -80,12 +81,14 @@ def pivot(
     of: str = "each",
     style: str = ".3f",
 ) -> str:
-    """`of` is "mean", "median" or "min" over the seeds, or "each". Dead seeds stay in."""
+    """`of` is "mean", "median" or "min" over the seeds, "each", or "hold". Dead seeds stay in."""
 
     def number(value: float) -> str:
         return f"{value:,.0f}" if abs(value) >= 5 and value % 1 == 0 else format(value, style)
 
     def cell(values: pd.Series) -> str:
+        if of == "hold":
+            return f"{(values >= HOLDS).sum()} of {len(values)}"
         shown = values if of == "each" else [getattr(values, of)(skipna=False)]
         return "/".join(map(number, shown))
 
