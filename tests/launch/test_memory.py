@@ -11,11 +11,14 @@ from hypothesis import strategies as st
 
 import statelab
 from statelab.launch.errors import InputError
+from statelab.launch.planning.plan import make_plan
+from statelab.launch.planning.request import Request
 from statelab.launch.training import compilation, devices
 from statelab.launch.training.compilation import CompiledCell
 from statelab.launch.training.grouping import Share, largest_share
 from statelab.launch.training.progress import Monitor
-from statelab.launch.training.tuning import Tuning
+from statelab.launch.training.step import Program, as_arrays, kept_bytes, state_shapes
+from statelab.launch.training.tuning import Tuning, tuning
 from tests.launch.cells import toy_cell
 from tests.launch.helpers import parameters, run_toy
 
@@ -27,7 +30,7 @@ ACCELERATOR = Tuning(None, None, 2**15)
 def test_a_cpus_slices_train_as_a_whole_batch(tmp_path, monkeypatch):
     run_toy(tmp_path / "whole", seeds=range(8))
     monkeypatch.setattr(compilation, "tuning", lambda: Tuning(4, 1, 1))
-    monkeypatch.setattr("statelab.launch.training.step.kept_bytes", lambda *_: 332)
+    monkeypatch.setattr("statelab.launch.training.step.kept_bytes", lambda *args: 332 * args[-1])
     run_toy(tmp_path / "sliced", seeds=range(8))
     whole, sliced = (parameters(tmp_path / name, 5) for name in ("whole", "sliced"))
     assert 0 < np.abs(whole - sliced).max() < 2e-5
@@ -122,3 +125,12 @@ def test_a_step_that_the_compiler_finds_too_large_leaves_the_workdir_usable(tmp_
         patch.setattr(devices, "memory_per_device", lambda: 100)
         run_toy(tmp_path, {"train.lr": 0.5})
     assert run_toy(tmp_path).verdicts[0]["verdict"] == "PASS"
+
+
+def test_weights_that_a_loop_keeps_for_each_token_do_not_cut_a_batch_into_slices():
+    cell = make_plan(Request("s5", arms=["lstm"])).jobs[0].cell
+    task, recipe = as_arrays((cell.task, cell.recipe))
+    variables = state_shapes(cell.model, task, recipe).variables
+    program = Program(cell.model, None, recipe.batch, slice_bytes=tuning().slice_bytes)
+    assert kept_bytes(cell.model, task, variables, 1) > program.slice_bytes / 2
+    assert program._slice(variables, task, recipe.batch) == recipe.batch

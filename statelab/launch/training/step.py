@@ -135,9 +135,10 @@ class Program:
     def _slice(self, variables: Any, task: Task, batch: int) -> int:
         if self.slice_bytes is None:
             return self.examples
-        # Where the weights are large, adding up their gradients would cost more than slices save.
-        room = max(self.slice_bytes, 8 * (weights := size_of(variables["params"])))
-        most = room // max(1, kept_bytes(self.model, task, variables, 1) - weights)
+        one, two = (kept_bytes(self.model, task, variables, examples) for examples in (1, 2))
+        # Each slice pays again for the weights, which a loop over time may keep for every token.
+        fixed = max(size_of(variables["params"]), 2 * one - two)
+        most = max(self.slice_bytes, 8 * fixed) // max(1, one - fixed)
         return self.examples if self.examples <= 2 * most else divisor_up_to(most, batch)
 
     def step(self, task: Task, recipe: Recipe, step: Array, state: State) -> State:
