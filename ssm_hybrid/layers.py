@@ -1,4 +1,7 @@
-"""Small layers that the mixers and the backbone share, initialised as PyTorch's are."""
+"""Small layers that the mixers and the backbone share, initialised as PyTorch's are.
+
+Each has float32 weights, and computes in the dtype of its input.
+"""
 
 import math
 from typing import Any
@@ -21,15 +24,26 @@ def uniform(fan_in: int) -> nn.initializers.Initializer:
     return initialise
 
 
-def dense(inputs: int, outputs: int, bias: bool = False, name: str | None = None) -> nn.Dense:
+def dense(
+    inputs: int,
+    outputs: int,
+    bias: bool = False,
+    name: str | None = None,
+    dtype: DTypeLike | None = None,
+) -> nn.Dense:
     start = uniform(inputs)
     return nn.Dense(
-        outputs, bias, kernel_init=start, bias_init=start, dot_general=_product, name=name
+        outputs, bias, dtype, kernel_init=start, bias_init=start, dot_general=_product, name=name
     )
 
 
 def linear(x: Array, features: int, name: str, bias: bool = False) -> Array:
-    return dense(x.shape[-1], features, bias, name)(x)
+    return dense(x.shape[-1], features, bias, name, x.dtype)(x)
+
+
+def widened(x: Array) -> Array:
+    """For gates and norms: bfloat16 cannot tell 0.999 from 1."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def _product(x: Array, kernel: Array, *_: Any, precision: Any) -> Array:
@@ -46,11 +60,13 @@ def projections(x: Array, *shapes: tuple[int, ...]) -> list[Array]:
 
 def gelu(x: Array) -> Array:
     """The exact GELU. JAX's own goes through erfc, which XLA expands to a far longer kernel."""
-    return x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5))
+    wide = widened(x)
+    return (wide * (0.5 + 0.5 * jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
 def unit(x: Array) -> Array:
-    return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-12)
+    wide = widened(x)
+    return (wide * jax.lax.rsqrt(jnp.sum(wide * wide, -1, keepdims=True) + 1e-12)).astype(x.dtype)
 
 
 def token_codes(tokens: Array, size: int, family: int) -> Array:
@@ -73,10 +89,10 @@ class ShortConvolution(nn.Module):
     bias: bool = True
 
     @nn.compact
-    def __call__(self, x: Array, tail: Array | None) -> tuple[Array, Array]:
+    def __call__(self, x: Array, tail: Array | None, **packing: Array) -> tuple[Array, Array]:
         channels, start = x.shape[-1], uniform(CONVOLUTION_TAPS)
         # With three axes, Muon does not take the taps for a matrix.
         taps = self.param("kernel", start, (CONVOLUTION_TAPS, 1, channels))
         bias = self.param("bias", start, (channels,)) if self.bias else None
-        y, tail = causal_conv(x, taps[:, 0], bias=bias, initial_state=tail)
+        y, tail = causal_conv(x, taps[:, 0], bias=bias, initial_state=tail, **packing)
         return nn.silu(y), tail

@@ -4,6 +4,7 @@ import collections
 import functools
 import hashlib
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -119,8 +120,13 @@ class Stream:
 
     @functools.cached_property
     def _owner(self) -> str:
-        described = repr((self.model, self.batch)).encode()
-        return hashlib.sha256(described + serialization.to_bytes(self.variables)).hexdigest()
+        # Left out, so that these do not tell a model from itself before it had them.
+        described = re.sub(
+            r" +(remat = \w+|dtype = 'float32')\n", "", repr((self.model, self.batch))
+        )
+        return hashlib.sha256(
+            described.encode() + serialization.to_bytes(self.variables)
+        ).hexdigest()
 
     def _reserve(self, count: int) -> None:
         if (needed := self.position + count) > MAX_TOKENS:

@@ -10,16 +10,23 @@ State = dict[str, Array]
 
 
 class Mixer(nn.Module):
-    """A causal map over time. Feeding it a sequence in pieces gives the output of the whole."""
+    """A causal map over time. Feeding it a sequence in pieces gives the output of the whole.
+
+    It computes in the dtype of its input. Where a backbone is given `mask` or `segment_ids`, each
+    [B, T], it passes them on as keywords, with the meaning that they have for the scans.
+    """
 
     needs_tokens: ClassVar[bool] = False  # whether calls also get the keyword `tokens`, [B, T]
+    caches: ClassVar[tuple[str, ...]] = ()  # states that hold activations, in the model's dtype
 
     @nn.nowrap
     def empty(self, batch: int, width: int, length: int) -> State:
         """The state before any token, with room for `length` of them. Its arrays hold zeros."""
         raise NotImplementedError
 
-    def __call__(self, x: Array, state: State | None = None) -> tuple[Array, State]:
+    def __call__(
+        self, x: Array, state: State | None = None, **packing: Array
+    ) -> tuple[Array, State]:
         """Mix `x`, [B, T, width], from `state`, or from the start of a sequence if it is None."""
         raise NotImplementedError
 

@@ -36,9 +36,11 @@ class Delta(Mixer):
         return {"matrix": matrix, "tail": empty_tail(batch, width)}
 
     @nn.compact
-    def __call__(self, x: Array, state: State | None = None) -> tuple[Array, State]:
+    def __call__(
+        self, x: Array, state: State | None = None, **packing: Array
+    ) -> tuple[Array, State]:
         state = state or {}
-        x, tail = ShortConvolution(name="convolution")(x, state.get("tail"))
+        x, tail = ShortConvolution(name="convolution")(x, state.get("tail"), **packing)
         H, K, V, n = self.heads, self.key_size, self.value_size, self.factors
         shapes = (H, K), (n * H, K), (n, H, V), (H * V,), (n + self.gated, H)
         q, k, v, gate, rates = projections(x, *shapes)
@@ -52,6 +54,7 @@ class Delta(Mixer):
             log_decay=nn.log_sigmoid(5 + rates[:, :, n]) if self.gated else None,
             scale=1.0,
             initial_state=state.get("matrix"),
+            **packing,
         )
         gated = read.reshape(gate.shape) * nn.silu(gate)
         return linear(gated, x.shape[-1], "output"), {"matrix": matrix, "tail": tail}

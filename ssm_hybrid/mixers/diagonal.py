@@ -23,10 +23,15 @@ class Diagonal(Mixer):
         return {"vector": jnp.zeros((batch, self.size)), "tail": empty_tail(batch, width)}
 
     @nn.compact
-    def __call__(self, x: Array, state: State | None = None) -> tuple[Array, State]:
+    def __call__(
+        self, x: Array, state: State | None = None, **packing: Array
+    ) -> tuple[Array, State]:
         state, width = state or {}, x.shape[-1]
-        x, tail = ShortConvolution(name="convolution")(x, state.get("tail"))
+        x, tail = ShortConvolution(name="convolution")(x, state.get("tail"), **packing)
         u, decay, gate = projections(x, *[(self.size,)] * 3)
         a = nn.sigmoid(decay + self.param("bias", nn.initializers.constant(2.0), (self.size,)))
-        h, vector = linear_scan(a, (1 - a) * u, initial_state=state.get("vector"))
-        return linear(h * nn.silu(gate), width, "output"), {"vector": vector, "tail": tail}
+        h, vector = linear_scan(a, (1 - a) * u, initial_state=state.get("vector"), **packing)
+        return linear(h.astype(x.dtype) * nn.silu(gate), width, "output"), {
+            "vector": vector,
+            "tail": tail,
+        }

@@ -7,7 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ssm_hybrid.layers import ShortConvolution, empty_tail, linear, projections, token_codes, unit
+from ssm_hybrid.layers import (
+    ShortConvolution,
+    empty_tail,
+    linear,
+    projections,
+    token_codes,
+    unit,
+    widened,
+)
 from ssm_hybrid.mixers.base import Mixer, State
 from ssm_hybrid.scan import delta_rule, linear_scan
 
@@ -36,17 +44,25 @@ class FastWeight(Mixer):
 
     @nn.compact
     def __call__(  # type: ignore[override]
-        self, x: Array, state: State | None = None, *, tokens: Array
+        self, x: Array, state: State | None = None, *, tokens: Array, **packing: Array
     ) -> tuple[Array, State]:
         state = state or {}
         qkv, beta = projections(x, (3 * self.size,), (1,))
-        qkv, tail = ShortConvolution(bias=False, name="convolution")(qkv, state.get("tail"))
+        qkv, tail = ShortConvolution(bias=False, name="convolution")(
+            qkv, state.get("tail"), **packing
+        )
         q, k, v = jax.lax.split(qkv[:, :, None], [self.size] * 3, axis=3)
         if self.anchor:
-            k = (1 - self.anchor) * k + self.anchor * token_codes(tokens, self.size, 0)[:, :, None]
+            codes = token_codes(tokens, self.size, 0)[:, :, None].astype(k.dtype)
+            k = (1 - self.anchor) * k + self.anchor * codes
         self.sow("intermediates", "query", unit(q)[:, :, 0])
         read, matrix = delta_rule(
-            unit(q), unit(k), v, nn.sigmoid(beta), initial_state=state.get("matrix")
+            unit(q),
+            unit(k),
+            v,
+            nn.sigmoid(widened(beta)),
+            initial_state=state.get("matrix"),
+            **packing,
         )
         return _output(read[:, :, 0], x.shape[-1]), {"matrix": matrix, "tail": tail}
 
@@ -69,13 +85,19 @@ class FastVector(Mixer):
         return {"vector": jnp.zeros((batch, self.size)), "tail": empty_tail(batch, 2 * self.size)}
 
     @nn.compact
-    def __call__(self, x: Array, state: State | None = None) -> tuple[Array, State]:
+    def __call__(
+        self, x: Array, state: State | None = None, **packing: Array
+    ) -> tuple[Array, State]:
         state = state or {}
         qv, gate = projections(x, (2 * self.size,), (self.size,))
-        qv, tail = ShortConvolution(bias=False, name="convolution")(qv, state.get("tail"))
+        qv, tail = ShortConvolution(bias=False, name="convolution")(
+            qv, state.get("tail"), **packing
+        )
         q, v = jnp.split(qv, 2, axis=2)
         self.sow("intermediates", "query", q)
-        s, vector = linear_scan(nn.sigmoid(gate), v, initial_state=state.get("vector"))
+        s, vector = linear_scan(
+            nn.sigmoid(widened(gate)), v, initial_state=state.get("vector"), **packing
+        )
         return _output(s * q, x.shape[-1]), {"vector": vector, "tail": tail}
 
     @nn.nowrap
@@ -84,4 +106,4 @@ class FastVector(Mixer):
 
 
 def _output(read: Array, width: int) -> Array:
-    return linear(nn.RMSNorm(1e-5, name="norm")(read), width, "output")
+    return linear(nn.RMSNorm(1e-5, read.dtype, name="norm")(read), width, "output")

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logit
 
-from ssm_hybrid.layers import ShortConvolution, empty_tail, linear, projections, unit
+from ssm_hybrid.layers import ShortConvolution, empty_tail, linear, projections, unit, widened
 from ssm_hybrid.memory import Delta, Gated, MatrixMemory, Rule
 from ssm_hybrid.memory.rules import SHARES
 from ssm_hybrid.mixers.base import Mixer, State
+from ssm_hybrid.mixers.packing import flags_of
 
 
 class Memory(Mixer):
@@ -37,10 +38,12 @@ class Memory(Mixer):
         return heads | {"tail": empty_tail(batch, width)}
 
     @nn.compact
-    def __call__(self, x: Array, state: State | None = None) -> tuple[Array, State]:
+    def __call__(
+        self, x: Array, state: State | None = None, **packing: Array
+    ) -> tuple[Array, State]:
         batch, length, width = x.shape
         heads = dict(state or self.empty(batch, width, length))
-        x, tail = ShortConvolution(name="convolution")(x, heads.pop("tail"))
+        x, tail = ShortConvolution(name="convolution")(x, heads.pop("tail"), **packing)
         centres, layout = jax.tree.flatten_with_path(self.rule)
         H, K, V = self.heads, self.key_size, self.value_size
         q, k, v, gate, shifts = projections(x, (H, K), (H, K), (H, V), (H * V,), (len(centres), H))
@@ -52,11 +55,21 @@ class Memory(Mixer):
             for (path, centre), shift in zip(centres, jnp.unstack(shifts, axis=2), strict=True)
         ]
 
-        def head(state: State, rule: Rule, k: Array, v: Array, q: Array) -> tuple:
-            return MatrixMemory(rule).scan(state, k, v, q)[:2]
+        memory = jax.vmap(jax.vmap(_write_and_read))  # over rows and heads
+        empty = {name: y for name, y in self.empty(batch, width, 1).items() if name in heads}
 
-        each_head = jax.vmap(head, in_axes=(0, 1, 1, 1, 1), out_axes=(0, 1))
+        def step(heads: State, token: tuple) -> tuple[State, Array]:
+            flags, *inputs = token
+            return flags.around(lambda heads: memory(heads, *inputs), heads, empty)
+
         rule = jax.tree.unflatten(layout, coefficients)
-        heads, read = jax.vmap(each_head)(heads, rule, unit(k), v, unit(q))
-        gated = read.reshape(gate.shape) * nn.silu(gate)
+        tokens = flags_of(**packing), rule, unit(widened(k)), widened(v), unit(widened(q))
+        heads, read = jax.lax.scan(step, heads, jax.tree.map(lambda y: y.swapaxes(0, 1), tokens))
+        gated = read.swapaxes(0, 1).reshape(gate.shape).astype(x.dtype) * nn.silu(gate)
         return linear(gated, width, "output"), heads | {"tail": tail}
+
+
+def _write_and_read(state: State, rule: Rule, k: Array, v: Array, q: Array) -> tuple[State, Array]:
+    memory = MatrixMemory(rule)
+    state, _ = memory.write(state, k, v)
+    return state, memory.read(state, q)

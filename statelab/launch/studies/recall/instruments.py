@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from ssm_hybrid.mixers import Attention, FastWeight, Mixer
-from ssm_hybrid.mixers.attention import CACHES
+from ssm_hybrid.mixers.caches import CACHES
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import state_bytes
 from statelab.data.corpus import prose
