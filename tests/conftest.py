@@ -18,11 +18,13 @@ jax.config.update("jax_num_cpu_devices", 8)
 # Files of tests that mostly compile, or start processes. `make test-slow` runs them.
 SLOW = {
     "clusters": "gke rehearsal tpu_vm",
-    "launch": "accelerator_plans gcs memory precision processes provenance train",
+    "launch": "accelerator_plans any_model gcs memory precision processes provenance sharding "
+    "train watching",
     "memory": "studies",
     "scaling": "study",
     "scan": "accelerator_plans accuracy devices hard_inputs transformations",
     "studies": "ncr sequence",
+    "mixers": "packing",
     "tests": "install",
 }
 

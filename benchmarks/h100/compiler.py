@@ -28,14 +28,16 @@ gpu_device_info {
 
 
 @functools.cache
-def device() -> Any:
-    found = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x1")
-    return found.devices[0]
+def devices(topology: str = "1x1x1") -> list[Any]:
+    """Slices × hosts × devices of each host."""
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=_H100, topology=topology
+    ).devices
 
 
 def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
     """The arguments may be shapes."""
-    sharding = jax.sharding.SingleDeviceSharding(device())
+    sharding = jax.sharding.SingleDeviceSharding(devices()[0])
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
     )

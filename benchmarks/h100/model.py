@@ -2,15 +2,18 @@
 
 Each kernel takes the longest of a launch, its bytes at memory speed, and its matrix products at
 their peak rate. That ignores the L2 cache and poor occupancy, and flatters unrolled scalar code.
+A collective takes its bytes at the network's speed, and nothing overlaps it.
 """
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 LAUNCH_SECONDS, BYTES_A_SECOND = 2e-6, 3e12
 FLOPS_A_SECOND = {"bf16": 800e12, "tf32": 400e12, "f32": 60e12}
+NETWORK_BYTES_A_SECOND = 300e9  # three quarters of a host's eight links of 400 Gb/s
+_COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 _FREE = {
     "parameter",
     "constant",
@@ -36,15 +39,24 @@ class Op(NamedTuple):
     rest: str
 
 
+class Product(NamedTuple):
+    kind: str
+    flops: float
+    passes: int = 1
+
+
 class Kernel(NamedTuple):
     op: Op
     runs: int
     bytes: float
-    product_seconds: float
+    products: Sequence[Product] = ()
+    sent: float = 0
 
     @property
     def seconds(self) -> float:
-        return self.runs * max(LAUNCH_SECONDS, self.bytes / BYTES_A_SECOND, self.product_seconds)
+        multiplying = sum(p.passes * p.flops / FLOPS_A_SECOND[p.kind] for p in self.products)
+        moving = self.bytes / BYTES_A_SECOND + self.sent / NETWORK_BYTES_A_SECOND
+        return self.runs * max(LAUNCH_SECONDS, moving, multiplying)
 
 
 Ops = dict[str, Op]
@@ -73,7 +85,7 @@ def kernels_in(text: str) -> list[Kernel]:
 
 def _kernels(programs: dict[str, Ops], ops: Ops, runs: int) -> Iterator[Kernel]:
     for op in ops.values():
-        if op.code in ("while", "call"):
+        if op.code in ("while", "call", "async-start"):
             trips = re.search(r'known_trip_count":\{"n":"(\d+)', op.rest)
             yield from _kernels(
                 programs, _called(programs, op), runs * int(trips[1] if trips else 1)
@@ -81,15 +93,21 @@ def _kernels(programs: dict[str, Ops], ops: Ops, runs: int) -> Iterator[Kernel]:
         elif op.code == "conditional":
             branches = [programs[b] for b in re.findall(r"%([\w.-]+)", op.rest) if b in programs]
             yield from max((list(_kernels(programs, b, runs)) for b in branches), key=len)
-        elif op.code == "fusion":
+        elif op.code in ("fusion", "fusion-start"):
             inner = _called(programs, op)
-            yield Kernel(op, runs, _traffic(inner, op), _products(programs, inner))
+            yield Kernel(op, runs, _traffic(inner), _products(programs, inner))
         elif op.code == "custom-call":
             types = [re.sub(r"s8\[\d+\]", "", op.type), *(ops[name].type for name in op.operands)]
-            product = _product(ops, op) if "lhs_contracting" in op.rest else 0
+            product = [_product(ops, op)] if "lhs_contracting" in op.rest else []
             yield Kernel(op, runs, sum(map(_bytes, types)), product)
+        elif op.code.removesuffix("-start") in _COLLECTIVES:
+            given = sum(_bytes(ops[name].type) for name in op.operands)
+            made = _bytes(op.type) - given * (op.code == "all-gather-start")
+            yield Kernel(
+                op, runs, 0, sent=max(given, made) * (1 + op.code.startswith("all-reduce"))
+            )
         elif op.code not in _FREE and not op.code.endswith("-done"):
-            yield Kernel(op, runs, 2 * _bytes(op.type), 0)
+            yield Kernel(op, runs, 2 * _bytes(op.type))
 
 
 def _called(programs: dict[str, Ops], op: Op) -> Ops:
@@ -106,7 +124,7 @@ def _bytes(type_: str) -> float:
     return sum(bits) / 8
 
 
-def _traffic(ops: Ops, fusion: Op) -> float:
+def _traffic(ops: Ops) -> float:
     """A slice reads only its part of an array, and an update in place writes only its part."""
 
     def used(name: str, user: str) -> float:
@@ -125,21 +143,21 @@ def _traffic(ops: Ops, fusion: Op) -> float:
     updates = [op for op in ops.values() if op.code == "dynamic-update-slice"]
     untouched = sum(_bytes(op.type) - _bytes(ops[op.operands[1]].type) for op in updates)
     inputs = sum(read(name) for name, op in ops.items() if op.code == "parameter")
-    return inputs + max(0, _bytes(fusion.type) - untouched)
+    return inputs + max(0, _bytes([*ops.values()][-1].type) - untouched)
 
 
-def _products(programs: dict[str, Ops], ops: Ops) -> float:
+def _products(programs: dict[str, Ops], ops: Ops) -> list[Product]:
     nested = (_called(programs, op) for op in ops.values() if op.code == "fusion")
-    own = sum(_product(ops, op) for op in ops.values() if op.code == "dot")
-    return own + sum(_products(programs, inner) for inner in nested)
+    own = [_product(ops, op) for op in ops.values() if op.code == "dot"]
+    return own + [product for inner in nested for product in _products(programs, inner)]
 
 
-def _product(ops: Ops, op: Op) -> float:
+def _product(ops: Ops, op: Op) -> Product:
     dtype, sizes = _arrays(ops[op.operands[0]].type)[0]
     contracted = re.findall(r'lhs_contracting_dim\w*"?[=:][{\[](.*?)[}\]]', op.rest)[0]
     inner = math.prod(sizes[int(axis)] for axis in re.findall(r"\d+", contracted))
     flops, options = 2 * math.prod(_arrays(op.type)[0][1]) * inner, op.rest.lower()
     if passes := re.search(r"dot_(bf16|tf32)\w*?_f32(?:_x(\d))?", options):
-        return flops * int(passes[2] or 1) / FLOPS_A_SECOND[passes[1]]
+        return Product(passes[1], flops, int(passes[2] or 1))
     kind = "bf16" if dtype in ("bf16", "f16") else "f32" if "highest" in options else "tf32"
-    return flops / FLOPS_A_SECOND[kind]
+    return Product(kind, flops)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from benchmarks.h100 import compiler
+from benchmarks.h100.hybrids import hybrids
 from benchmarks.h100.model import Cost
 from benchmarks.scans import peers, problems
 from benchmarks.scans.problems import LARGE, Shape
@@ -19,7 +20,10 @@ from benchmarks.timing import with_gradients
 from ssm_hybrid import scan
 from statelab.launch.planning.plan import make_plan
 from statelab.launch.planning.request import Request
-from statelab.launch.training.step import Program, as_arrays, state_shapes
+from statelab.launch.training.layout import Layout
+from statelab.launch.training.state import state_shapes
+from statelab.launch.training.step import Program
+from statelab.launch.training.trees import as_arrays, stacked_shapes
 
 USUAL = LARGE[2]
 COLUMNS = "ms", "kernels", "GB", "scratch GiB"
@@ -69,7 +73,7 @@ def others() -> None:
 def steps() -> None:
     """One whole training step of each `paper` preset."""
     header("Study", "Arm", "Seeds", *COLUMNS)
-    mesh = Mesh(np.array([[compiler.device()]]), ("seed", "data"), axis_types=(AxisType.Auto,) * 2)
+    mesh = Mesh(np.array([compiler.devices()]), ("seed", "data"), axis_types=(AxisType.Auto,) * 2)
     for study, arm, seeds in (
         ("ncr", "ncr", 5),
         ("s5", "delta_b2", 32),
@@ -77,12 +81,12 @@ def steps() -> None:
     ):
         cell = make_plan(Request(study, "paper", arms=[arm])).jobs[0].cell
         task, recipe = as_arrays((cell.task, cell.recipe))
-        states = _stacked(state_shapes(cell.model, task, recipe), seeds)
-        advance, step = Program(cell.model, mesh, recipe.batch).advance, np.int32(0)
-        row(study, arm, seeds, *compiler.cost(advance, states, task, recipe, step, step))
+        states = stacked_shapes(state_shapes(cell.model, task, recipe), seeds)
+        advance, step = Program(cell.model, Layout(mesh), recipe.batch).advance, np.int32(0)
+        row(study, arm, seeds, *compiler.cost(advance, states, None, task, recipe, step, step))
 
 
-SUITES = {suite.__name__: suite for suite in (large, papers, variants, others, steps)}
+SUITES = {suite.__name__: suite for suite in (large, papers, variants, others, steps, hybrids)}
 
 
 def _beside_maxtext(
@@ -105,7 +109,7 @@ def _beside_maxtext(
 def _cost(function: Callable[..., Any], inputs: dict[str, Any], seeds: int | None = None) -> Cost:
     both, arguments = with_gradients(function), (inputs, jax.eval_shape(function, **inputs))
     if seeds:
-        both, arguments = jax.vmap(both), _stacked(arguments, seeds)
+        both, arguments = jax.vmap(both), stacked_shapes(arguments, seeds)
     return compiler.cost(both, *arguments)
 
 
@@ -120,7 +124,3 @@ def _delta(shape: Shape, dtype: Any) -> dict[str, Any]:
 
 def _array(shape: Shape, dtype: Any = jnp.float32) -> Any:
     return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def _stacked(tree: Any, count: int) -> Any:
-    return jax.tree.map(lambda x: _array((count, *x.shape), x.dtype), tree)

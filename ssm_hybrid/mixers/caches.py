@@ -33,6 +33,8 @@ def places_of(
     start: Array, length: int, mask: Array | None = None, segment_ids: Array | None = None
 ) -> Places:
     """For tokens that follow `start`, [B or 1], real ones."""
+    if mask is None and segment_ids is None:
+        return Places(jnp.zeros((1, length), int), start[:, None] + jnp.arange(length))
     real = jnp.ones((1, length), bool) if mask is None else mask
     starts = jnp.zeros_like(real) if segment_ids is None else document_starts(segment_ids, mask)
     before = start[:, None] + real.cumsum(1) - real

@@ -99,21 +99,19 @@ def report(workdirs: tuple[str, ...], out: str | None, trust: bool) -> None:
 @click.argument("workdir", metavar="DIR")
 def status(workdir: str) -> None:
     """Show how far each seed of a sweep has come."""
-    from statelab.launch.workdir.status import status
+    from statelab.launch.workdir.status import READINGS, shown, status
 
+    seeds = status(workdir)
+    read = [k for k in READINGS if k == "loss" or any(getattr(s, k) is not None for s in seeds)]
     print_table(
-        ["Cell", "Seed", "State", "Step", "Loss"],
+        ["Cell", "Seed", "State", "Step", *(READINGS[k].capitalize() for k in read)],
         [
-            (
-                s.cell,
-                s.seed,
-                s.state,
-                f"{s.step}/{s.steps}",
-                "" if s.loss is None else f"{s.loss:.3g}",
-            )
-            for s in status(workdir)
+            (s.cell, s.seed, s.state, f"{s.step}/{s.steps}", *(shown(getattr(s, k)) for k in read))
+            for s in seeds
         ],
     )
+    for failed in (seed for seed in seeds if seed.failure):
+        note(f"Seed {failed.seed} of {failed.cell}: {failed.failure}")
 
 
 for command in (listing, launch, access, collisions, export, fit):

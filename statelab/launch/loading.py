@@ -64,7 +64,7 @@ def load(
         changes = between((entry, then), (job.entry, now))
         # A task that lacks its data, which loading does without, cannot be tried.
         untried = changes.unsure_training and job.entry.definition == entry.definition
-        if found := changes.model or (untried and trials.training(job, folder)):
+        if found := changes.model or (untried and trials.training(job, seed, folder)):
             raise InputError(
                 f"seed {seed} of {entry.name} in {store.path} was trained with another model "
                 f"({'; '.join(found[:3])}); undo the change, or train it in a new workdir"

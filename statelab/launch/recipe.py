@@ -20,7 +20,8 @@ class Recipe:
     """An optimiser and its schedule. Those of one optimiser and batch size share a compilation.
 
     Args:
-        optimizer: "adam", "muon" or "soap".
+        optimizer: "adam", "muon" or "soap"; or a function from the rate to an optax
+            transformation, such as `optax.lion`; or a transformation, which has its own rate.
         batch: examples in a step, for each seed.
         steps: of training.
         lr: the highest learning rate.
@@ -35,7 +36,7 @@ class Recipe:
     0.5
     """
 
-    optimizer: str = struct.field(pytree_node=False, default="adam")
+    optimizer: Any = struct.field(pytree_node=False, default="adam")
     batch: int = struct.field(pytree_node=False, default=32)
     steps: int = 1000
     lr: float = 1e-3
@@ -48,8 +49,15 @@ class Recipe:
 
     decays = True  # whether the schedule uses `decay`
 
+    @property
+    def sets_rate(self) -> bool:
+        return not isinstance(self.optimizer, optax.GradientTransformation)
+
     def validate(self) -> None:
-        require_known("optimizer", self.optimizer, ("adam", "muon", "soap"))
+        if isinstance(self.optimizer, str) or (self.sets_rate and not callable(self.optimizer)):
+            require_known("optimizer", str(self.optimizer), ("adam", "muon", "soap"))
+        else:
+            self._require_used()
         for name, holds, wanted in [
             ("batch", 1 <= self.batch < 2**31, "between 1 and 2^31 - 1"),
             ("steps", 1 <= self.steps <= MAX_STEPS, f"between 1 and {MAX_STEPS}"),
@@ -65,6 +73,16 @@ class Recipe:
             if not holds:
                 raise InputError(f"train.{name} must be {wanted}, not {getattr(self, name)}")
 
+    def _require_used(self) -> None:
+        scheduled = [] if self.sets_rate else ["lr", "warmup", "decay", "decay_power"]
+        for name in ["weight_decay", "b2", *scheduled]:
+            if getattr(self, name) != getattr(Recipe, name):
+                remedy = "a function of the rate, such as optax.lion" if name in scheduled else "it"
+                raise InputError(
+                    f"train.{name} would not reach your own optimizer; give {remedy}"
+                    + ("" if name in scheduled else " to optax instead")
+                )
+
     def rate(self, step: Array | int) -> Array:
         rising = (step + 1) / jnp.maximum(self.warmup, 1)
         falling = (self.steps - step) / jnp.maximum(self.decay * self.steps, 1)
@@ -76,7 +94,9 @@ class Recipe:
 
     def transformation(self, step: Array | int) -> optax.GradientTransformation:
         rate, b1, b2 = self.rate(step), self.b1(step), self.b2
-        if self.optimizer == "muon":
+        if not isinstance(self.optimizer, str):
+            update = self.optimizer(rate) if self.sets_rate else self.optimizer
+        elif self.optimizer == "muon":
             # Matrices get Muon, scaled so that Adam's rates carry over; the rest get Adam.
             update = optax.contrib.muon(
                 rate, weight_decay=self.weight_decay, adam_b1=b1, adam_b2=b2, consistent_rms=0.2

@@ -115,7 +115,7 @@ def execute(
     ):
         available = devices.memory_per_device()
         for job in plan.jobs:
-            require_room(job, preset, available)
+            require_room(job, preset, available, jax.device_count())
             plan.study.rehearse(job.cell, job.config)
         if plan.from_object:
             held.enter_context(reader.noting_state(plan.jobs[0]))

@@ -15,6 +15,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from ssm_hybrid.access import Access, from_model
+from ssm_hybrid.stream import Stream
 from statelab.data.files import read_json
 from statelab.launch.analysis.claims import Claim
 from statelab.launch.errors import InputError
@@ -22,7 +23,8 @@ from statelab.launch.recipe import Recipe
 from statelab.launch.settings import Setting, Settings, flatten, unflatten
 from statelab.launch.training import evaluation, precision
 from statelab.launch.training.keys import derive_key
-from statelab.launch.training.step import State, as_arrays, state_shapes
+from statelab.launch.training.state import state_shapes
+from statelab.launch.training.trees import as_arrays
 from statelab.launch.workdir import checkpoints, seals
 from statelab.launch.workdir.store import SUMMARY
 from statelab.tasks.base import Task, in_split
@@ -131,13 +133,27 @@ class Trained:
         )
         return evaluation.over_batches(instrument, model, task, keys, at_once, **options)
 
+    def generate(
+        self, prompt: str, tokens: int = 200, temperature: float = 1.0, seed: int = 0
+    ) -> str:
+        """What a model of `text` writes after the prompt. Temperature 0 is greedy."""
+        if (source := getattr(self.cell.task, "source", None)) is None:
+            raise InputError(f"arm {self.cell.arm!r} was not trained on text")
+        stream = Stream(cast(Any, self.model), self.variables, block=256)
+        stream.feed([given := source.encode(prompt)])
+        (drawn,) = stream.sample(self.key("generate", seed), tokens, temperature)
+        # Decoded alone, the first token might lose its leading space.
+        return source.decode([*given, *drawn]).removeprefix(source.decode(given))
+
     def at(self, step: int) -> "Trained":
         """The same seed as it was at one of the cell's `snapshots`."""
         if step not in self.cell.snapshots:
             raise InputError(f"step {step} is not among the snapshots {list(self.cell.snapshots)}")
         if evaluation.is_abstract(self.variables):
             return self
-        variables = checkpoints.restore_snapshot(self.folder, step, self.variables)
+        variables = checkpoints.restore_step(
+            checkpoints.snapshots(self.folder, step), step, self.variables
+        )
         return dataclasses.replace(self, variables=variables)
 
     def key(self, purpose: str, step: int = 0) -> Array:
@@ -152,22 +168,22 @@ class Trained:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return seals.fingerprint(self.variables)
+        return seals.fingerprint(jax.tree.leaves(self.variables))
 
     def sealed(self) -> Any:
         """The prediction that was sealed for these very parameters, or else a SealError."""
         return seals.unseal(self.folder / "seal.json", subject=self.fingerprint)
 
 
-def restored(cell: Cell, folder: epath.Path) -> State:
-    """A seed's state at the end of training."""
+def restored(cell: Cell, folder: epath.Path) -> Any:
+    """A seed's variables at the end of training."""
     assert cell.model and cell.recipe
     like = state_shapes(cell.model, *as_arrays((cell.task, cell.recipe)))
-    return checkpoints.restore_step(folder, cell.recipe.steps, like)
+    return checkpoints.restore_step(folder, cell.recipe.steps, like, field="variables")
 
 
 def open_seed(cell: Cell, config: ConfigDict, seed: int, folder: epath.Path) -> Trained:
-    variables = restored(cell, folder).variables if cell.recipe else None
+    variables = restored(cell, folder) if cell.recipe else None
     return Trained(cell, config, seed, variables, folder)
 
 

@@ -13,6 +13,10 @@ class Task(Protocol):
     """A `flax.struct.dataclass`: fields that set a shape are static, and the rest are leaves.
 
     Copies that differ only in leaves, such as curriculum stages, share one compilation.
+
+    A task whose examples are in files also has `locate(key)`, which gives a small array in JAX, and
+    `read(places)`, which gives the examples for a stack of those in NumPy. The trainer then reads
+    ahead of the step. With `tokens_per_example`, its pace is shown in tokens.
     """
 
     def sample(self, key: Array) -> Any:
@@ -35,3 +39,7 @@ class Task(Protocol):
 def in_split(task: Task, split: str) -> Task:
     """A task on finite data has a method `held_out`. One that draws afresh needs no splits."""
     return task.held_out(split) if split != "train" and hasattr(task, "held_out") else task
+
+
+def is_read(task: Task) -> bool:
+    return hasattr(task, "locate") and hasattr(task, "read")

@@ -9,10 +9,10 @@ import fsspec
 import pytest
 
 import statelab
+from statelab.data.source import Source
 from statelab.launch.clusters import rehearsal
 from statelab.launch.errors import InputError
 from statelab.launch.workdir import lock
-from statelab.tasks.text import Source
 from tests.launch.helpers import TOY, run_toy
 
 pytestmark = pytest.mark.usefixtures("unoptimised")

@@ -4,13 +4,17 @@ import re
 
 import jax
 import jax.export
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from ssm_hybrid.scan.backend import planned_for
 from statelab.launch.training import devices
-from statelab.launch.training.step import Program, as_arrays, initial_state
+from statelab.launch.training.compilation import advance_shapes
+from statelab.launch.training.layout import Layout
+from statelab.launch.training.objective import Examples
+from statelab.launch.training.state import initial_state, state_shapes
+from statelab.launch.training.step import Program
+from statelab.launch.training.trees import as_arrays, stacked_shapes
 from statelab.launch.training.tuning import tuning
 from statelab.tasks.cycle import KCycle
 from tests.launch.cells import every_arm
@@ -19,17 +23,16 @@ pytestmark = pytest.mark.usefixtures("unoptimised", "accelerator_plans")
 
 
 @pytest.mark.parametrize("cell", every_arm())
-def test_every_step_lowers_exactly_and_seeds_need_no_collective(cell, monkeypatch):
-    if hasattr(cell.task, "source"):  # a read on the host lowers only beside a real accelerator
-        monkeypatch.setattr(jax, "pure_callback", lambda _, x, *a, **k: jnp.zeros(x.shape, x.dtype))
-
+def test_every_step_lowers_exactly_and_seeds_need_no_collective(cell):
     def lowered(seeds, optimizer, examples):
         task, recipe = as_arrays((cell.task, cell.recipe.replace(optimizer=optimizer, batch=8)))
-        mesh = devices.make_mesh(seeds, recipe.batch)
-        program = Program(cell.model, mesh, examples, slice_bytes=tuning().slice_bytes)
-        states = jax.eval_shape(program.start, np.arange(seeds, dtype=np.uint32), task, recipe)
+        state = state_shapes(cell.model, task, recipe)
+        layout = devices.make_layout(jax.devices(), seeds, recipe.batch, state, np.inf, False)
+        program = Program(cell.model, layout, examples, slice_bytes=tuning().slice_bytes)
         export = jax.export.export(jax.jit(program.advance), platforms=["tpu", "cuda"])
-        return export(states, task, recipe, np.int32(0), np.int32(1)).mlir_module()
+        return export(
+            *advance_shapes(program, stacked_shapes(state, seeds), task, recipe)
+        ).mlir_module()
 
     by_seed = lowered(8, "soap" if isinstance(cell.task, KCycle) else "muon", examples=4)
     assert "all_reduce" in lowered(1, "adam", examples=1)
@@ -42,13 +45,14 @@ def test_every_step_lowers_exactly_and_seeds_need_no_collective(cell, monkeypatc
 @pytest.mark.parametrize("cell", [c for c in every_arm() if c.id.endswith("-all")])
 def test_the_two_plans_are_different_programs_with_one_gradient(cell):
     task, keys = as_arrays(cell.task), jax.random.split(jax.random.key(0), 4)
-    variables = jax.jit(lambda: initial_state(cell.model, 0, task, cell.recipe).variables)()
+    state = jax.jit(lambda: initial_state(cell.model, 0, task, cell.recipe))()
+    layout = Layout(jax.make_mesh((1,), ("data",)))
 
     def gradient(backend):
         with planned_for(backend):
-            program = Program(cell.model, None, len(keys), slice_bytes=tuning().slice_bytes)
-            lowered = jax.jit(program._gradient).lower(variables, task, keys)
-            return lowered.as_text().count("\n"), lowered.compile()(variables, task, keys)
+            program = Program(cell.model, layout, len(keys), slice_bytes=tuning().slice_bytes)
+            lowered = jax.jit(program.gradient).lower(state, task, Examples(keys))
+            return lowered.as_text().count("\n"), lowered.compile()(state, task, Examples(keys))
 
     (cpu_lines, want), (tpu_lines, got) = gradient("cpu"), gradient("tpu")
     assert cpu_lines != tpu_lines

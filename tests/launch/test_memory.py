@@ -16,8 +16,11 @@ from statelab.launch.planning.request import Request
 from statelab.launch.training import compilation, devices
 from statelab.launch.training.compilation import CompiledCell
 from statelab.launch.training.grouping import Share, largest_share
+from statelab.launch.training.objective import kept_bytes
 from statelab.launch.training.progress import Monitor
-from statelab.launch.training.step import Program, as_arrays, kept_bytes, state_shapes
+from statelab.launch.training.state import state_shapes
+from statelab.launch.training.step import Program
+from statelab.launch.training.trees import as_arrays
 from statelab.launch.training.tuning import Tuning, tuning
 from tests.launch.cells import toy_cell
 from tests.launch.helpers import parameters, run_toy
@@ -30,7 +33,7 @@ ACCELERATOR = Tuning(None, None, 2**15)
 def test_a_cpus_slices_train_as_a_whole_batch(tmp_path, monkeypatch):
     run_toy(tmp_path / "whole", seeds=range(8))
     monkeypatch.setattr(compilation, "tuning", lambda: Tuning(4, 1, 1))
-    monkeypatch.setattr("statelab.launch.training.step.kept_bytes", lambda *args: 332 * args[-1])
+    monkeypatch.setattr("statelab.launch.training.step.kept_bytes", lambda *args: (0, 332))
     run_toy(tmp_path / "sliced", seeds=range(8))
     whole, sliced = (parameters(tmp_path / name, 5) for name in ("whole", "sliced"))
     assert 0 < np.abs(whole - sliced).max() < 2e-5
@@ -39,7 +42,7 @@ def test_a_cpus_slices_train_as_a_whole_batch(tmp_path, monkeypatch):
 def test_groups_shrink_to_fit_the_memory(monkeypatch):
     cell = toy_cell()
     whole = CompiledCell(cell, 32, None, Monitor())
-    needed = whole.memory(whole.program.mesh, Share(4, 24))
+    needed = whole.memory(whole.program.layout, Share(4, 24))
     monkeypatch.setattr(devices, "memory_per_device", lambda: int(0.7 * needed))
     assert (whole.size, CompiledCell(cell, 32, None, Monitor()).size) == (32, 16)
 
@@ -52,11 +55,11 @@ def test_a_seed_too_large_for_an_accelerator_accumulates_its_gradient(tmp_path, 
     )
     run_toy(tmp_path / "whole", large, seeds=[0])
     whole = CompiledCell(cell, 1, None, Monitor())
-    room = whole.memory(whole.program.mesh, Share(1, 1500)) / 4
+    room = whole.memory(whole.program.layout, Share(1, 1500)) / 4
     monkeypatch.setattr(devices, "memory_per_device", lambda: room)
     sliced = CompiledCell(cell, 1, None, Monitor())
     assert whole.program.examples == 1500 > 3 * sliced.program.examples > 100
-    assert sliced.memory(whole.program.mesh, Share(1, sliced.program.examples)) <= room
+    assert sliced.memory(whole.program.layout, Share(1, sliced.program.examples)) <= room
     run_toy(tmp_path / "sliced", large, seeds=[0])
     want, got = (parameters(tmp_path / name, 0) for name in ("whole", "sliced"))
     assert 0 < np.abs(got - want).max() < 1e-4
@@ -132,5 +135,5 @@ def test_weights_that_a_loop_keeps_for_each_token_do_not_cut_a_batch_into_slices
     task, recipe = as_arrays((cell.task, cell.recipe))
     variables = state_shapes(cell.model, task, recipe).variables
     program = Program(cell.model, None, recipe.batch, slice_bytes=tuning().slice_bytes)
-    assert kept_bytes(cell.model, task, variables, 1) > program.slice_bytes / 2
-    assert program._slice(variables, task, recipe.batch) == recipe.batch
+    assert sum(kept_bytes(cell.model, task, variables)) > program.slice_bytes / 2
+    assert program.slice_size(variables, task, recipe.batch) == recipe.batch

@@ -127,9 +127,9 @@ os.environ["XLA_FLAGS"] = "--xla_cpu_collective_timeout_seconds=2"
 join = jax.distributed.initialize
 jax.distributed.initialize = functools.partial(join, shutdown_timeout_seconds=10)
 restore, report = checkpoints.restore, running.write_report
-def telling(folder, like):
+def telling(folder, *rest):
     os.write(1, f"<{folder.name}>".encode())
-    return restore(folder, like)
+    return restore(folder, *rest)
 checkpoints.restore = telling
 def slow_report(*args):
     print("cache:", jax.config.jax_compilation_cache_dir)

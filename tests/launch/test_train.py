@@ -20,7 +20,7 @@ from statelab.launch.training.compilation import CompiledCell
 from statelab.launch.training.keys import derive_key
 from statelab.launch.training.progress import Monitor
 from statelab.launch.training.startup import cpu_devices
-from statelab.launch.training.step import initial_state
+from statelab.launch.training.state import initial_state
 from tests.launch import toy_study
 from tests.launch.cells import every_arm, toy_cell
 from tests.launch.helpers import parameters, run_toy
@@ -133,8 +133,8 @@ def test_a_task_that_calls_lapack_keeps_threads_free():
             return x, x.sum()
 
     cell = dataclasses.replace(toy_cell(), task=Rotated(2), curriculum=())
-    assert CompiledCell(cell, 8, None, Monitor()).program.mesh.size == 1
-    assert CompiledCell(toy_cell(), 8, None, Monitor()).program.mesh.size == 8
+    assert CompiledCell(cell, 8, None, Monitor()).program.layout.mesh.size == 1
+    assert CompiledCell(toy_cell(), 8, None, Monitor()).program.layout.mesh.size == 8
 
 
 def test_losses_reach_tensorboard(tmp_path):

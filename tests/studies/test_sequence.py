@@ -16,7 +16,8 @@ from statelab.launch.planning.plan import make_plan
 from statelab.launch.planning.request import Request
 from statelab.launch.settings import flatten
 from statelab.launch.studies import find_study
-from statelab.launch.training.step import as_arrays, initial_state
+from statelab.launch.training.state import initial_state
+from statelab.launch.training.trees import as_arrays
 from tests.launch.helpers import typed
 
 pytestmark = pytest.mark.usefixtures("unoptimised")

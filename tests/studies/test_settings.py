@@ -26,7 +26,6 @@ OTHER_WORDS = {
     "high": "low",
     "early": "late",
     "tracking": "recall",
-    "float32": "float16",
     "bfloat16": "float16",
 }
 
@@ -35,6 +34,8 @@ def others(value):
     """Values near this one, of which a study may refuse any."""
     if isinstance(value, bool):
         return [not value]
+    if value == "float32":
+        return ["bfloat16", "float16"]
     if isinstance(value, str):
         return [OTHER_WORDS.get(value, f"{value}x")]
     if isinstance(value, list):
@@ -57,6 +58,7 @@ def effect(cell):
 def test_changing_a_setting_changes_the_run_or_is_refused(name, preset, monkeypatch):
     study = find_study(name)
     monkeypatch.setattr(type(study), "with_data", lambda self, cells, config: cells)
+    monkeypatch.setattr("statelab.launch.studies.text.vocabulary_of", lambda name: 1000)
     usual = make_plan(Request(name, preset))
     measured = Graph({"measure": study.measure, "predict": study.predict}).attributes
     before, ignored = [effect(job.cell) for job in usual.jobs], []

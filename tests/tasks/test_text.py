@@ -12,8 +12,9 @@ from click.testing import CliRunner
 
 from statelab.cli import statelab
 from statelab.data.corpus import documents
+from statelab.data.source import Source
 from statelab.launch.errors import InputError
-from statelab.tasks.text import Source, Text
+from statelab.tasks.text import Text
 
 PROSE = "Café owners say “naïve” – and mean it.\nThe second line costs £3, señor.\n" * 30
 NUMBERED = "".join(f"{line:07}\n" for line in range(1600))  # 16 lines in each of 100 records

@@ -18,6 +18,7 @@ from statelab.launch.analysis.claims import Claim, judge, select, split
 from statelab.launch.analysis.plots import drawing_arms, loss_figures
 from statelab.launch.analysis.results import Figure, Results, pick_best
 from statelab.launch.terminal import note, print_table, stdout
+from statelab.launch.workdir.status import FAILED, failure
 from statelab.launch.workdir.store import describe, folder_name
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Report:
         opening: sentences on the task, the arms and what this run found.
         verdicts: a dict for each claim, with its `claim`, `verdict`, `outcome` and `detail`.
         selection: how swept hyperparameters were picked.
-        diverged: the seeds whose loss became NaN.
+        diverged: the seeds whose loss became NaN, each with the step and the array.
         departures: how the run differs from the published protocol.
         origins: how the seeds were not all made alike.
         pending: how many seeds have not finished.
@@ -129,10 +130,15 @@ def build_report(
     verdicts = [verdict for claim in study.claims for verdict in judge(claim, best.rows, apart)]
     verdicts.sort(key=lambda verdict: verdict["outcome"] in _UNJUDGED)
     cell = [*results.conditions, *results.varied]
-    diverged = [
-        f"seed {row['seed']} of {describe(row['arm'], {name: row[name] for name in cell})}"
-        for row in select(results.rows, metric="diverged", value=1).to_dict("records")
-    ]
+
+    def named(metric: str, **where: Any) -> dict[str, Any]:
+        rows = select(results.rows, metric=metric, **where).to_dict("records")
+        return {
+            f"seed {r['seed']} of {describe(r['arm'], {k: r[k] for k in cell})}": r for r in rows
+        }
+
+    causes = {k: f": {failure(row['value'], row['label'])}" for k, row in named(FAILED).items()}
+    diverged = [name + causes.get(name, "") for name in named("diverged", value=1)]
     findings: dict[str, Any] = {
         "verdicts": json.loads(to_json(verdicts)),
         "selection": selection,

@@ -15,7 +15,9 @@ from statelab.launch.settings import flatten
 from statelab.launch.terminal import plain_table
 from statelab.launch.training import devices
 from statelab.launch.training.grouping import Share, largest_share, readable
-from statelab.launch.training.step import abstract, as_arrays, kept_bytes, size_of, state_shapes
+from statelab.launch.training.objective import kept_bytes
+from statelab.launch.training.state import state_shapes
+from statelab.launch.training.trees import abstract, as_arrays, size_of
 from statelab.launch.training.tuning import tuning
 
 # The share of a trace's activations that the built-in arms keep, once compiled for an H100.
@@ -27,7 +29,7 @@ def preview(plan: Plan, request: Request, hardware: Hardware) -> list[str]:
     available = devices.USABLE_MEMORY * hardware.gib * 2**30
     preset = flatten(plan.study.config(request.preset))
     for job in plan.jobs:
-        require_room(job, preset, available)
+        require_room(job, preset, available, hardware.devices)
     header = ["Cell", "Seeds", "Parameters", "Mesh", "Groups", "Slices", "Memory"]
     rows = [
         [job.entry.name, len(job.entry.seeds), *_training(job, request.group, hardware, available)]
@@ -47,27 +49,28 @@ def _training(job: Job, group: int | None, hardware: Hardware, available: float)
         return ["not trained"]
     tasks = [cell.task, *(task for _, task in cell.curriculum)]
     traced = _trace(hardware.backend, cell.model, *abstract(as_arrays((tasks, cell.recipe))))
-    parameters, state, example, most_seeds = traced
-    mesh = devices.mesh_shape(seeds, cell.recipe.batch, hardware.devices)
-    seeds, batch = math.ceil(seeds / mesh[0]), cell.recipe.batch // mesh[1]
+    state, example, most_seeds = traced
+    params, batch = state.variables["params"], cell.recipe.batch
+    ways = devices.sharded_ways(state, batch, hardware.devices, available)
+    mesh = devices.mesh_shape(seeds, batch, hardware.devices, ways)
+    seeds, batch = math.ceil(seeds / mesh[0]), batch // mesh[1]
 
     def memory(share: Share) -> float:
-        return share.seeds * (state + share.examples * example)
+        return share.seeds * (size_of((state, params)) / ways + share.examples * example)
 
-    wanted = Share(group or most_seeds or seeds, batch)
+    wanted = Share(1 if ways > 1 else group or most_seeds or seeds, batch)
     share, needed = largest_share(wanted, seeds, batch, memory, available)
     groups, slices = math.ceil(seeds / share.seeds), batch // share.examples
-    return [f"{parameters:,}", "{} × {}".format(*mesh), groups, slices, readable(needed)]
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
+    placed = "{} × {}".format(*mesh) + (", sharded" if ways > 1 else "")
+    return [f"{parameters:,}", placed, groups, slices, readable(needed)]
 
 
 @functools.cache
 def _trace(backend: str, model: Any, structure: Any, shapes: tuple) -> tuple:
-    """A seed's parameters, its bytes with a gradient, an example's bytes, and the cap on seeds."""
+    """A seed's state, an example's bytes, and the cap on seeds."""
     tasks, recipe = jax.tree.unflatten(structure, shapes)
     with planned_for(backend):
         state = state_shapes(model, tasks[0], recipe)
-        kept = functools.partial(kept_bytes, model, variables=state.variables)
-        example = UNFUSED * max(kept(task, examples=2) - kept(task, examples=1) for task in tasks)
-        params = state.variables["params"]
-        count = sum(leaf.size for leaf in jax.tree.leaves(params))
-        return count, size_of((state, params)), example, tuning().seeds_per_device
+        example = UNFUSED * max(kept_bytes(model, task, state.variables)[1] for task in tasks)
+        return state, example, tuning().seeds_per_device

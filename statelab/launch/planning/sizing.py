@@ -9,32 +9,36 @@ import jax
 from statelab.launch.errors import InputError
 from statelab.launch.planning.plan import Job
 from statelab.launch.settings import Settings, flatten
+from statelab.launch.training.devices import sharded_ways
 from statelab.launch.training.grouping import readable
-from statelab.launch.training.step import as_arrays, size_of, state_shapes
+from statelab.launch.training.modes import measuring
+from statelab.launch.training.state import state_shapes
+from statelab.launch.training.trees import as_arrays, size_of
 from statelab.tasks.base import Task
 
 KEY_BYTES = 8
 
 
-def require_room(job: Job, preset: Settings, available: float) -> None:
+def require_room(job: Job, preset: Settings, available: float, devices: int) -> None:
     """These are lower bounds, from shapes alone. The compiler's own count comes later."""
     cell = job.cell
-    training, measuring = _raised(job, preset, "train", "task", "model"), _raised(job, preset)
-    if not (measuring and cell.model and cell.task and cell.recipe):
+    training, anywhere = _raised(job, preset, "train", "task", "model"), _raised(job, preset)
+    if not (anywhere and cell.model and cell.task and cell.recipe):
         return  # tracing takes a second, and a preset's own sizes are modest
     model = cell.model
     state = state_shapes(model, *as_arrays((cell.task, cell.recipe)))
 
     def largest_product(task: Task) -> int:
         def predict(variables: Any, batch: Any) -> Any:
-            return task.predict(functools.partial(model.apply, variables), batch)
+            return task.predict(functools.partial(measuring, model, variables), batch)
 
         return max(_products(jax.make_jaxpr(predict)(state.variables, _example(task))), default=0)
 
     # Examples can be drawn one at a time, from the whole batch's keys.
     batch = size_of(_example(cell.task)) + KEY_BYTES * cell.recipe.batch
-    needs = [("train", size_of(state) + batch + largest_product(cell.task), training)]
-    needs += [("be measured", largest_product(task), measuring) for task in cell.measured_on]
+    held = size_of(state) // sharded_ways(state, cell.recipe.batch, devices, available)
+    needs = [("train", held + batch + largest_product(cell.task), training)]
+    needs += [("be measured", largest_product(task), anywhere) for task in cell.measured_on]
     for purpose, needed, settings in needs:
         if needed > available and settings:
             least, most = readable(needed), readable(available)

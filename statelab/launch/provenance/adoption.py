@@ -10,7 +10,8 @@ from statelab.launch.errors import InputError
 from statelab.launch.planning.plan import Job, Plan
 from statelab.launch.provenance.fingerprint import Fingerprint
 from statelab.launch.provenance.guard import Comparison
-from statelab.launch.training.step import HISTORY, State, as_arrays, state_shapes, steps_per_point
+from statelab.launch.training.state import HISTORY, State, state_shapes, steps_per_point
+from statelab.launch.training.trees import as_arrays
 from statelab.launch.workdir import checkpoints, origins
 from statelab.launch.workdir.store import SUMMARY, Workdir, summary_in
 
@@ -50,8 +51,8 @@ def adopt(job: Job, old: Workdir, new: Workdir) -> None:
             return
         step, steps = int(state.step), job.entry.steps
         for wanted in (at for at in cell.snapshots if at <= step):
-            variables = checkpoints.restore_snapshot(source, wanted, like.variables)
-            checkpoints.save_snapshot(target, wanted, variables)
+            there, here = (checkpoints.snapshots(folder, wanted) for folder in (source, target))
+            checkpoints.save(here, wanted, checkpoints.restore_step(there, wanted, like.variables))
         if step == steps and (summary := summary_in(source)):
             write_json(target / SUMMARY, summary)
         taken = {"from": str(old.path), "step": step, "steps": steps}

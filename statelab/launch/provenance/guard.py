@@ -61,7 +61,7 @@ class Comparison:
     def training(self, trying: bool = True) -> list[str]:
         if self.changes.training or not (self.changes.unsure_training and trying and self.results):
             return self.changes.training
-        return trials.training(self.job, self._sample()[1])
+        return trials.training(self.job, *self._sample())
 
     def _measuring(self, trying: bool) -> list[str]:
         read = {

@@ -11,8 +11,12 @@ from jax.sharding import AbstractMesh, AxisType
 
 from statelab.launch.provenance.graph import Graph, array_digest
 from statelab.launch.study import Cell
+from statelab.launch.training.layout import Layout
+from statelab.launch.training.modes import measuring
 from statelab.launch.training.precision import EXACT
-from statelab.launch.training.step import Program, abstract, as_arrays, initial_state
+from statelab.launch.training.state import initial_state
+from statelab.launch.training.step import Program
+from statelab.launch.training.trees import abstract, as_arrays
 from statelab.launch.workdir.store import digest
 
 SCHEDULE = ("steps", "warmup")  # of a recipe: they may differ when a seed trains on
@@ -45,14 +49,14 @@ class Tracer:
 def _trace(model: Any, precision: str, structure: Any, shapes: tuple) -> tuple[Any, Any]:
     task, recipe = jax.tree.unflatten(structure, shapes)
     mesh = AbstractMesh((1, 1), ("seed", "data"))
-    program = Program(model, mesh, recipe.batch, precision)  # type: ignore[arg-type]
+    program = Program(model, Layout(mesh), recipe.batch, precision)  # type: ignore[arg-type]
 
     def everything(task: Any, recipe: Any, seed: Any, step: Any) -> Any:
-        first = initial_state(model, seed, task, recipe)
         shapes = jax.eval_shape(jax.vmap(task.sample), jax.random.key(0)[None])
         batch = jax.tree.map(jax.numpy.zeros_like, shapes)  # so that the data is left out
-        prediction = task.predict(functools.partial(model.apply, first.variables), batch)
-        return {"model": prediction, "step": program.step(task, recipe, step, first)}
+        first = initial_state(model, seed, task, recipe, batch)
+        prediction = task.predict(functools.partial(measuring, model, first.variables), batch)
+        return {"model": prediction, "step": program.step(None, task, recipe, step, first)}
 
     # On one device, since the scans' tiles follow the number of devices.
     one = AbstractMesh((1,), ("device",), axis_types=(AxisType.Auto,))

@@ -11,7 +11,10 @@ from jax.sharding import Mesh
 from statelab.launch.errors import InputError
 from statelab.launch.planning.plan import Job
 from statelab.launch.study import Row, Study, open_seed, restored
-from statelab.launch.training.step import Program, as_arrays
+from statelab.launch.training.layout import Layout
+from statelab.launch.training.state import State
+from statelab.launch.training.step import VALIDATION_EXAMPLES, Program
+from statelab.launch.training.trees import as_arrays
 from statelab.launch.workdir.checkpoints import Damaged
 from statelab.launch.workdir.store import result_in
 from statelab.tasks.base import in_split
@@ -21,21 +24,22 @@ _TOLERANCE = {"rtol": 0.02, "atol": 2e-3, "equal_nan": True}
 _TIMES = r".*(_ms|seconds)"
 
 
-def training(job: Job, folder: epath.Path) -> list[str]:
+def training(job: Job, seed: int, folder: epath.Path) -> list[str]:
     """Whether the seed's parameters still get their validation loss."""
     cell = job.cell
     if not (cell.model and cell.task and cell.recipe):
         return []
     try:
-        state = restored(cell, folder)
+        variables = restored(cell, folder)
     except Damaged:
         return []
     except InputError as error:
         return [str(error)]
+    state = State(*[None] * len(State._fields))._replace(seed=np.uint32(seed), variables=variables)  # type: ignore[arg-type]
     mesh = Mesh(np.array([jax.local_devices()[:1]]), ("seed", "data"))
-    program = Program(cell.model, mesh, min(cell.recipe.batch, 32))
-    given = as_arrays((in_split(cell.task, "validation"), cell.recipe))
-    (loss,) = jax.jit(program.validate)(jax.tree.map(lambda x: x[None], state), *given)
+    program = Program(cell.model, Layout(mesh), min(cell.recipe.batch, 32))
+    given = as_arrays((in_split(cell.task, "validation"), cell.recipe, VALIDATION_EXAMPLES))
+    (loss,) = jax.jit(program.validate)(jax.tree.map(lambda x: x[None], state), None, *given)
     return _unlike(folder, [{"metric": "validation_loss", "value": loss}])
 
 

@@ -1,8 +1,8 @@
 """Study `text`: what a share of attention layers buys on real text, and what its cache costs."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import jax
 import pandas as pd
@@ -11,20 +11,33 @@ from ml_collections import ConfigDict
 from ssm_hybrid.mixers import Attention, Delta, Mixer
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import state_bytes
+from statelab.data.source import BYTES, Source
+from statelab.data.tokenizer import vocabulary_of
 from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, select
 from statelab.launch.analysis.plots import arm_style, canvas
 from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.settings import Setting
 from statelab.launch.studies import sequence
 from statelab.launch.study import Cell, Row, Trained, rows_of
-from statelab.tasks.text import Source, Text
+from statelab.launch.training import evaluation
+from statelab.tasks.text import Text
 
 PERIOD = 4  # the hybrid's last layer of each four is attention
 ARMS = ("state", "hybrid", "attention")
 
 
+def _metric(rows: pd.DataFrame) -> str:
+    """Tokens without their tokenizer have no known bytes."""
+    known = set(rows["metric"])
+    return (
+        "bits_per_token"
+        if "bits_per_byte" not in known and "bits_per_token" in known
+        else "bits_per_byte"
+    )
+
+
 def ranking(rows: pd.DataFrame) -> Verdict:
-    bits = {arm: by_seed(rows, arm, "bits_per_byte") for arm in ARMS}
+    bits = {arm: by_seed(rows, arm, _metric(rows)) for arm in ARMS}
     if any(values.isna().any() for values in bits.values()):
         raise Vacuous("a seed diverged")
     best, second, _ = sorted(bits, key=lambda arm: bits[arm].mean())
@@ -45,7 +58,10 @@ SETTINGS = sequence.SETTINGS | {
     "task.field": Setting(
         "That dataset's feature that holds the text", needs=("task.tfds", lambda c: c.task.tfds)
     ),
-    "task.context": Setting("Bytes in a window", 1, sequence.MOST_TOKENS),
+    "task.tokens": Setting("Or a .npy or .bin file of tokens, or a folder of them"),
+    "task.tokenizer": Setting("A Hugging Face tokenizer's name or file; by default, bytes"),
+    "task.vocabulary": Setting("By default 256, or the tokenizer's", 1, 2**24),
+    "task.context": Setting("Tokens in a window", 1, sequence.MOST_TOKENS),
     "model.layers": Setting(
         "A multiple of 4",
         1,
@@ -53,6 +69,10 @@ SETTINGS = sequence.SETTINGS | {
         needs=("drop_repeated_layers=false", lambda c: not c.get("drop_repeated_layers")),
     ),
     "model.heads": Setting("Heads of each layer", 1, 1024),
+    "model.head_size": Setting(
+        "Channels of a delta-rule head; 0 matches attention's size", 0, 4096
+    ),
+    "model.mlp_ratio": Setting("The MLP's hidden units for each channel", 1, 64),
     "eval.windows": Setting(
         "Held-out windows on which a seed is measured", 1, sequence.MOST_EXAMPLES
     ),
@@ -63,12 +83,12 @@ class TextStudy(sequence.SequenceStudy):
     name = "text"
     title = "Shares of attention on real text"
     question = (
-        "Byte-level language models of about one size are trained on the same text. What does a "
+        "Language models of about one size are trained on the same text. What does a "
         "share of attention layers buy in bits per byte, and what does its cache cost?"
     )
     arm_meanings = ARM_MEANINGS
     settings_help = SETTINGS
-    data_keys = ("task.path", "task.tfds")
+    data_keys = ("task.path", "task.tfds", "task.tokens", "task.tokenizer")
     claims = (
         Claim(
             "Fewest bits per byte",
@@ -82,8 +102,10 @@ class TextStudy(sequence.SequenceStudy):
         """No paper fixes this protocol; `paper` is a size for an accelerator."""
         config = ConfigDict(
             {
-                "task": {"path": "", "tfds": "", "field": "text", "context": 256},
-                "model": {"width": 80, "layers": 4, "heads": 2},
+                "task": {"path": "", "tfds": "", "field": "text", "context": 256}
+                | {"tokens": "", "tokenizer": "", "vocabulary": BYTES},
+                "model": {"width": 80, "layers": 4, "heads": 2, "head_size": 0, "mlp_ratio": 2}
+                | sequence.COMPUTING,
                 "train": sequence.quick_training(preset, batch=8, steps=800, lr=1e-2),
                 "eval": {"windows": 1024},
             }
@@ -99,9 +121,12 @@ class TextStudy(sequence.SequenceStudy):
             config.model.update(width=20, heads=1)
         return config
 
+    def derived(self, preset: str) -> dict[str, Callable[[ConfigDict], Any]]:
+        return {"task.vocabulary": _vocabulary}
+
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
         # Five matrices of four fifths the width match attention's four.
-        size = round(0.8 * model.width / model.heads)
+        size = model.head_size or round(0.8 * model.width / model.heads)
         delta = Delta(model.heads, size, size, gated=True)
         index = Attention(model.heads, convolution=True)
         return {
@@ -114,9 +139,11 @@ class TextStudy(sequence.SequenceStudy):
         if config.model.layers % PERIOD:
             raise ValueError(f"model.layers must be a multiple of {PERIOD}, for a share of 1/4")
         asked, recipe = config.task, sequence.recipe_of(config.train)
-        task = Text(Source(asked.path, asked.tfds, asked.field), asked.context)
+        fields = {name: asked[name] for name in ("path", "tfds", "field", "tokenizer", "tokens")}
+        task = Text(Source(**fields, vocabulary=asked.vocabulary), asked.context)
+        style = sequence.computing(config.model) | {"mlp_ratio": config.model.mlp_ratio}
         return [
-            Cell(arm, Backbone(task.vocabulary, config.model.width, mixers), task, recipe)
+            Cell(arm, Backbone(task.vocabulary, config.model.width, mixers, **style), task, recipe)
             for arm, mixers in self.arms(config).items()
         ]
 
@@ -132,22 +159,39 @@ class TextStudy(sequence.SequenceStudy):
         model = cast(Backbone, trained.model)
         one, two = jax.eval_shape(lambda: (model.empty(1, 1), model.empty(1, 2)))
         growth = sum(state_bytes(two).values()) - sum(state_bytes(one).values())
-        measured = sequence.on_fixed_examples(trained).evaluate(
-            examples=trained.config.eval.windows
+        task, fixed = (
+            cast(Text, trained.cell.task).held_out("test"),
+            sequence.on_fixed_examples(trained),
         )
+        batches = list(fixed.observe(_scores_and_targets, task, trained.config.eval.windows))
+        measured = evaluation.mean_of(scores for scores, _ in batches)
+        if task.source.tokenizer:
+            targets = evaluation.joined(targets for _, targets in batches)
+            size = sum(len(task.source.decode(row).encode()) for row in targets)
+            measured["bits_per_byte"] = measured["bits_per_token"] * targets.size / size
         measured["cache_bytes_per_token"] = growth
         yield from rows_of(measured)
 
     def figures(self, results: Results) -> Iterator[Figure]:
         drawing, (axes,) = canvas()
+        metric = _metric(results.rows)
         for arm, rows in results.rows.groupby("arm", sort=False):
             cost, bits = (
-                select(rows, metric=m)["value"] for m in ("cache_bytes_per_token", "bits_per_byte")
+                select(rows, metric=m)["value"] for m in ("cache_bytes_per_token", metric)
             )
             axes.plot(cost, bits, **arm_style(arm))[0].set_linestyle("")
-        axes.set(xlabel="cache bytes a token", ylabel="held-out bits per byte")
+        axes.set(xlabel="cache bytes a token", ylabel=f"held-out {metric.replace('_', ' ')}")
         drawing.legend(loc="outside right upper")
         yield Figure("text", "Quality against the cost of the cache; a dot for each seed.", drawing)
+
+
+def _vocabulary(config: ConfigDict) -> int:
+    """Accelerators multiply fastest at multiples of 128."""
+    return -(-vocabulary_of(name) // 128) * 128 if (name := config.task.tokenizer) else BYTES
+
+
+def _scores_and_targets(model: evaluation.Bound, task: Text, batch: Any) -> tuple:
+    return evaluation.scores(model, task, batch), batch.tokens[:, 1:]
 
 
 STUDY = TextStudy()

@@ -1,6 +1,8 @@
 """How seeds and batches spread over the devices of one host or many."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,15 +10,21 @@ import psutil
 from jax.sharding import AxisType, Mesh
 from jax.stages import Compiled
 
+from statelab.launch.training.layout import Layout
 from statelab.launch.training.processes import from_each_process
+from statelab.launch.training.state import State
+from statelab.launch.training.trees import size_of
 
 MAX_PADDING = 0.25
 AMPLE_SHARD = 64  # examples on a device, beside which averaging the gradients costs little
 USABLE_MEMORY = 0.8
+STATE_SHARE = 1 / 3  # of that, beyond which a seed's state is sharded
 
 
-def mesh_shape(seeds: int, batch: int, devices: int) -> tuple[int, int]:
+def mesh_shape(seeds: int, batch: int, devices: int, sharded_ways: int = 1) -> tuple[int, int]:
     """(seed, data). Seeds need no collectives, so that axis is as long as padding allows."""
+    if sharded_ways > 1:
+        return devices // sharded_ways, sharded_ways
 
     def padding(length: int) -> float:
         return 1 - seeds / (math.ceil(seeds / length) * length)
@@ -29,11 +37,24 @@ def mesh_shape(seeds: int, batch: int, devices: int) -> tuple[int, int]:
     return best, devices // best
 
 
-def make_mesh(seeds: int, batch: int, count: int | None = None) -> Mesh:
-    """Devices are listed by process, so a batch is split within a host before across hosts."""
-    used = np.array(sorted(jax.devices(), key=lambda device: device.process_index)[:count])
-    shape = mesh_shape(seeds, batch, len(used))
-    return Mesh(used.reshape(shape), ("seed", "data"), axis_types=(AxisType.Auto,) * 2)
+def sharded_ways(state: State, batch: int, devices: int, available: float) -> int:
+    """The devices over which a seed's state is sharded; 1 if it leaves room for a step on one."""
+    needed = size_of((state, state.variables["params"]))  # with a gradient
+    return math.gcd(batch, devices) if needed > STATE_SHARE * available else 1
+
+
+def by_process() -> list[jax.Device]:
+    """In this order, a batch is split within a host before across hosts."""
+    return sorted(jax.devices(), key=lambda device: device.process_index)
+
+
+def make_layout(
+    used: Sequence[Any], seeds: int, batch: int, state: State, available: float, whole_batch: bool
+) -> Layout:
+    ways = sharded_ways(state, batch, len(used), available)
+    shape = mesh_shape(seeds, batch, len(used), ways)
+    mesh = Mesh(np.reshape(used, shape), ("seed", "data"), axis_types=(AxisType.Auto,) * 2)
+    return Layout(mesh, joint=ways > 1 or (whole_batch and shape[1] > 1), sharded=ways > 1)
 
 
 def may_deadlock(compiled: Compiled) -> bool:
@@ -43,6 +64,10 @@ def may_deadlock(compiled: Compiled) -> bool:
 
 
 def memory_per_device() -> int:
+    return min(from_each_process(local_memory()))
+
+
+def local_memory() -> int:
     stats = jax.local_devices()[0].memory_stats() or {}
     limit = stats.get("bytes_limit", psutil.virtual_memory().total // jax.local_device_count())
-    return min(from_each_process(int(USABLE_MEMORY * limit)))
+    return int(USABLE_MEMORY * limit)

@@ -13,7 +13,11 @@ from jax import Array
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
+from statelab.launch.training import devices
 from statelab.launch.training.grouping import divisor_up_to
+from statelab.launch.training.layout import Layout
+from statelab.launch.training.modes import measuring
+from statelab.launch.training.trees import size_of
 from statelab.launch.training.tuning import tuning
 from statelab.tasks.base import Task
 
@@ -29,7 +33,7 @@ class Bound:
     variables: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.apply(self.variables, *args, **kwargs)
+        return measuring(self.module, self.variables, *args, **kwargs)
 
 
 def scores(model: Bound, task: Task, batch: Any, **options: Any) -> dict[str, Array]:
@@ -45,18 +49,23 @@ def over_batches(
     """
     used = jax.local_devices()[: math.gcd(len(keys), jax.local_device_count())]
     mesh = Mesh(np.array(used), ("data",), axis_types=(AxisType.Auto,))
+    sharded = size_of(model.variables) > devices.STATE_SHARE * devices.local_memory()
+    layout = Layout(mesh, sharded, sharded)
     if most is None:
         example = jax.tree.leaves(jax.eval_shape(task.sample, keys[0]))
         most = tuning().measured_tokens // max(leaf.size for leaf in example)
     size = divisor_up_to(most, len(keys) // len(used))
-    run = functools.partial(_on_devices, instrument, model.module, mesh, tuple(options.items()))
+    run = functools.partial(_on_devices, instrument, model.module, layout, tuple(options.items()))
     words = jax.device_get(jax.random.key_data(keys))
     calls = words.reshape(-1, len(used) * size, words.shape[-1])
     if is_abstract(model.variables):
         shapes = jax.eval_shape(run, task, model.variables, calls[0])
         outputs: Any = [jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)] * len(calls)
     else:
-        given = jax.device_put((task, model.variables), jax.NamedSharding(mesh, P()))
+        given = jax.tree.map(
+            lambda x: jax.device_put(x, jax.NamedSharding(mesh, P(*layout.spec(np.shape(x))))),
+            (task, model.variables),
+        )
         outputs = (jax.device_get(run(*given, part)) for part in calls)
     for stacked in outputs:
         for device in range(len(used)):
@@ -78,14 +87,18 @@ def is_abstract(variables: Any) -> bool:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _on_devices(
-    instrument: Instrument, module: nn.Module, mesh: Mesh, options: tuple, *given: Any
+    instrument: Instrument, module: nn.Module, layout: Layout, options: tuple, *given: Any
 ) -> Any:
     def on_device(task: Task, variables: Any, keys: Array) -> Any:
         batch = jax.vmap(task.sample)(jax.random.wrap_key_data(keys))
         outputs = instrument(Bound(module, variables), task, batch, **dict(options))
         return jax.tree.map(lambda x: jax.numpy.asarray(x)[None], outputs)
 
+    if layout.joint:
+        keys = layout.by_example(given[2].reshape(layout.shards, -1, given[2].shape[-1]))
+        outputs = jax.vmap(on_device, (None, None, 0))(*given[:2], keys)
+        return jax.tree.map(lambda x: x[:, 0], outputs)
     specs = P(), P(), P("data")
     return jax.shard_map(
-        on_device, mesh=mesh, in_specs=specs, out_specs=P("data"), check_vma=False
+        on_device, mesh=layout.mesh, in_specs=specs, out_specs=P("data"), check_vma=False
     )(*given)

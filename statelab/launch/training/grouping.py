@@ -15,7 +15,12 @@ class Share(NamedTuple):
 
 
 def largest_share(
-    wanted: Share, seeds: int, batch: int, memory: Callable[[Share], float], available: float
+    wanted: Share,
+    seeds: int,
+    batch: int,
+    memory: Callable[[Share], float],
+    available: float,
+    whole_batch: bool = False,
 ) -> tuple[Share, float]:
     """The most, up to `wanted`, of a device's `seeds` and `batch` that fits; and its bytes.
 
@@ -26,6 +31,11 @@ def largest_share(
         share = Share(even_groups, divisor_up_to(wanted.examples, batch))
         if (needed := memory(share)) <= available and needed < math.inf:
             return share, needed
+        if whole_batch and share.seeds == 1:
+            raise InputError(
+                f"a model that keeps batch statistics takes its batch whole, which needs more than "
+                f"a device's {readable(available)}; lower the batch or the model's size"
+            )
         if share == (1, 1):
             raise InputError(
                 f"{_too_much(needed, available)}; lower the model's or the task's size"

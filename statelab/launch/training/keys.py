@@ -10,5 +10,8 @@ from jax import Array
 
 def derive_key(seed: Array | int, purpose: str, step: Array | int = 0) -> Array:
     root = jax.random.key(jnp.asarray(seed, jnp.uint32), impl="threefry2x32")
-    named = jax.random.fold_in(root, np.uint32(zlib.crc32(purpose.encode())))
-    return jax.random.fold_in(named, step)
+    return jax.random.fold_in(key_for(root, purpose), step)
+
+
+def key_for(key: Array, purpose: str) -> Array:
+    return jax.random.fold_in(key, np.uint32(zlib.crc32(purpose.encode())))

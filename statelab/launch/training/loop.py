@@ -1,6 +1,7 @@
 """The one training loop: groups of seeds, many steps a call, checkpoints and preemption."""
 
 import contextlib
+import functools
 import signal
 import threading
 import time
@@ -18,8 +19,11 @@ from statelab.launch.training import processes
 from statelab.launch.training.compilation import CompiledCell
 from statelab.launch.training.saving import Due, Saver
 from statelab.launch.training.signals import on_stop_signal
-from statelab.launch.training.step import State, loss_curve
+from statelab.launch.training.state import State, loss_curve
+from statelab.launch.training.step import VALIDATION_EXAMPLES
+from statelab.launch.training.watching import Watch
 from statelab.launch.workdir import checkpoints
+from statelab.launch.workdir.status import FAILED
 from statelab.launch.workdir.store import SUMMARY, summary_in
 
 CALL_SECONDS = 1.0  # the aim for one compiled call, and so the delay in answering a signal
@@ -33,89 +37,122 @@ def train(cell: CompiledCell, folders: Mapping[int, epath.Path]) -> None:
     with _stop_requests() as stopping:
         for first in range(0, len(seeds), cell.size):
             group = {seed: folders[seed] for seed in seeds[first : first + cell.size]}
-            _summarise(cell, _train_group(cell, group, stopping), list(group.values()))
+            with cell.feeding():
+                _train_group(cell, group, stopping)
 
 
 def _train_group(
     cell: CompiledCell, folders: Mapping[int, epath.Path], stopping: threading.Event
-) -> State:
+) -> None:
     states, reached = _resume(cell, folders)
     step, count, stopped = min(reached), 1, False
     if processes.is_leader() and any(0 < at < cell.steps for at in reached):
         pairs = zip(folders, reached, strict=True)
         resumed = ", ".join(f"seed {seed} from step {at}" for seed, at in pairs)
         note(f"{cell.monitor.label}: resuming {resumed}")
+    paths, watch = list(folders.values()), Watch(cell, folders, reached)
+    watch.explain(states, _joined(watch.after_call(states, step, step, 0.0)))
     saved_at, published_at = time.monotonic(), -np.inf
     with (
         cell.monitor.group(len(folders), step, cell.steps) as show,
-        Saver(cell.lanes, list(folders.values()), reached, cell.steps) as saver,
+        Saver(cell.lanes, cell.shapes, paths, reached, watch.books) as saver,
     ):
         if step == 0 and 0 in cell.snapshots:
             saver.write(states, step, Due(snapshot=True))
         while step < cell.steps and not stopped:
-            end, task = next(stage for stage in cell.stages if stage[0] > step)
-            stop = min(step + count, end, cell.steps, *(s for s in cell.snapshots if s > step))
-            states, seconds = cell.advance(states, task, step, stop)
+            first, task = step, cell.task_at(step)
+            step = min(at for at in (*cell.snapshots, *(s[0] for s in cell.stages)) if at > step)
+            if len(watch.faults) == len(folders):
+                states, seconds = cell.give_up(states, step)
+            else:
+                step = min(first + count, step)
+                states, seconds = cell.advance(states, task, first, step)
             # The processes must agree on each decision, or their collectives would not pair up.
-            now = time.monotonic()
-            votes = [stopping.is_set(), saver.busy(), now - saved_at, now - published_at, seconds]
-            ballots = processes.from_each_process([votes, saver.latest_losses(states)])
-            stopped, busy, unsaved, unpublished, seconds = np.max([b[0] for b in ballots], axis=0)
-            count = max(1, min(8 * count, int(CALL_SECONDS * (stop - step) / seconds)))
-            step = stop
-            saving = stopped or step == cell.steps or (unsaved >= SAVE_SECONDS and not busy)
-            publishing = saving or (unpublished >= PUBLISH_SECONDS and not busy)
-            show(step, [loss for _, losses in ballots for loss in losses], publishing)
-            saver.write(states, step, Due(step in cell.snapshots, saving, publishing, stopped))
-            saved_at, published_at = (
-                now if saving else saved_at,
-                now if publishing else published_at,
+            now, lanes = time.monotonic(), watch.after_call(states, first, step, seconds)
+            waits = [now - saved_at, now - published_at, now - watch.validate_at]
+            votes = [stopping.is_set(), saver.busy(), seconds, *waits]
+            ballots = processes.from_each_process([votes, lanes])
+            stopped, busy, seconds, unsaved, unpublished, overdue = np.max(
+                [b[0] for b in ballots], 0
             )
+            lanes, last = [lane for ballot in ballots for lane in ballot[1]], step == cell.steps
+            count = max(1, min(8 * count, int(CALL_SECONDS * (step - first) / seconds)))
+            saving = stopped or last or (unsaved >= SAVE_SECONDS and not busy)
+            publishing = saving or (unpublished >= PUBLISH_SECONDS and not busy)
+            if not stopped:
+                watch.explain(states, lanes)
+            if publishing:
+                watch.record(states, step, not stopped and (last or overdue >= 0))
+                lanes = _joined([[lane, book.latest] for lane, book in watch.books.items()])
+            show(step, [lane[1] for lane in lanes], publishing)
+            saver.write(
+                states, step, Due(step in cell.snapshots, saving, publishing, stopped, last)
+            )
+            saved_at = now if saving else saved_at
+            published_at = now if publishing else published_at
     processes.wait_for_all()  # to have saved
     if stopped:
         raise Preempted
-    return states
+    _summarise(cell, states, paths, watch)
+
+
+def _joined(mine: list) -> list:
+    return [item for theirs in processes.from_each_process(mine) for item in theirs]
 
 
 def _resume(cell: CompiledCell, folders: Mapping[int, epath.Path]) -> tuple[State, list[int]]:
     """The group's states, padded with copies of its last seed, and each seed's saved step."""
     seeds = [*folders, *[list(folders)[-1]] * (cell.size - len(folders))]
-    held = list(dict.fromkeys(seeds[lane] for lane in cell.lanes.held))
-    restored = in_parallel(lambda seed: checkpoints.restore(folders[seed], cell.shapes), held)
-    found = dict(zip(held, restored, strict=True))
-    mine = [(seed, 0 if state is None else int(state.step)) for seed, state in found.items()]
-    seen = {(seed, at) for theirs in processes.from_each_process(mine) for seed, at in theirs}
-    if len(steps := dict(seen)) < len(seen):
-        raise OSError("the processes see different checkpoints; they must share one workdir")
-    lanes = {lane: found[seeds[lane]] for lane in cell.lanes.held}
-    if 0 in steps.values():
-        new = [lane for lane, state in lanes.items() if state is None]
-        lanes |= cell.lanes.to_host(cell.start(seeds), new)
-    return cell.lanes.to_devices(lanes), [steps[seed] for seed in folders]
+    lanes, limits = cell.lanes, dict.fromkeys(folders, cell.steps)
+
+    def restore(lane: int) -> State | None:
+        region = functools.partial(lanes.region, lane)
+        return checkpoints.restore(folders[seeds[lane]], cell.shapes, region, limits[seeds[lane]])
+
+    while True:
+        found = dict(zip(lanes.held, in_parallel(restore, lanes.held), strict=True))
+        mine = [(seeds[lane], int(state.step) if state else 0) for lane, state in found.items()]
+        seen = {(seed, at) for seed, at in _joined(mine)}
+        if len(limits := dict(sorted(seen, reverse=True))) == len(seen):
+            break
+        # A damaged shard is seen only by the process that reads it. All then go back together.
+        if not lanes.layout.sharded:
+            raise OSError("the processes see different checkpoints; they must share one workdir")
+    reached = [limits[seed] for seed in folders]
+    if not any(reached):
+        return cell.start(seeds), reached
+    if 0 in reached:
+        found |= lanes.to_host(cell.start(seeds), [lane for lane in found if not found[lane]])
+    return lanes.to_devices(found, cell.shapes), reached
 
 
-def _summarise(cell: CompiledCell, states: State, folders: list[epath.Path]) -> None:
-    owned = [lane for lane in cell.lanes.owned if lane < len(folders)]
-    small = states._replace(variables=None, optimizer=None), cell.validate(states)
-    lanes = cell.lanes.to_host(small, owned)
+def _summarise(cell: CompiledCell, states: State, folders: list[epath.Path], watch: Watch) -> None:
+    small = states.without_weights(), cell.validate(states, VALIDATION_EXAMPLES)[0]
+    lanes = cell.lanes.to_host(small, watch.books)
 
     def write(lane: int) -> None:
         # The first summary stands: a group of another size would round differently.
         if not summary_in(folders[lane]):
-            write_json(folders[lane] / SUMMARY, _summary(cell, *lanes[lane]))
+            write_json(
+                folders[lane] / SUMMARY, _summary(cell, *lanes[lane], watch.faults.get(lane))
+            )
 
-    in_parallel(write, owned)
+    in_parallel(write, lanes)
 
 
-def _summary(cell: CompiledCell, state: State, validation_loss: float) -> dict[str, Any]:
+def _summary(
+    cell: CompiledCell, state: State, validation_loss: float, fault: tuple[int, str] | None
+) -> dict[str, Any]:
     curve = loss_curve(state, cell.steps)
     metrics: dict[str, Any] = {
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(cell.shapes.variables["params"])),
         "validation_loss": validation_loss,
         "skipped_steps": state.skipped,
-        "diverged": not np.isfinite(validation_loss + curve[-1][1]),
+        "diverged": state.stopped or not np.isfinite(validation_loss + curve[-1][1]),
     }
-    return {"rows": [{"metric": k, "value": float(v)} for k, v in metrics.items()], "loss": curve}
+    rows = [{"metric": name, "value": float(value)} for name, value in metrics.items()]
+    rows += [{"metric": FAILED, "value": float(fault[0]), "label": fault[1]}] if fault else []
+    return {"rows": rows, "loss": curve}
 
 
 @contextlib.contextmanager

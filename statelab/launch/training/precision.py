@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 
 from statelab.launch.settings import Setting
+from statelab.launch.training.modes import measuring
 
 SETTING = "train.precision"
 EXACT = "highest"
@@ -21,9 +22,9 @@ def chosen(settings: Mapping[str, Any], preset: Mapping[str, Any]) -> str:
 
 
 def exact(model: nn.Module) -> nn.Module:
-    """An equal model whose `apply` is exact, unless its caller has chosen a precision."""
+    """An equal model whose `apply` measures: exactly, unless its caller has chosen a precision."""
     copy = model.clone()
-    object.__setattr__(copy, "apply", functools.partial(_exactly, model.apply))  # it is frozen
+    object.__setattr__(copy, "apply", functools.partial(_exactly, measuring, model))  # it is frozen
     return copy
 
 

@@ -52,7 +52,12 @@ def scale_by_soap(step: Array | int, b1: Array | float, b2: float) -> optax.Grad
             lambda: {name: _refresh(moments) for name, moments in after.items()},
             lambda: after,
         )
-        return jax.tree.map(lambda leaf: next(directions[_name(leaf)]), grads), after
+
+        def direction(leaf: Array) -> Array:
+            parts = [next(directions[_name(leaf)]).astype(part.dtype) for part in _real_parts(leaf)]
+            return lax.complex(*parts) if len(parts) == 2 else parts[0]
+
+        return jax.tree.map(direction, grads), after
 
     return optax.GradientTransformation(init, update)
 
@@ -61,11 +66,15 @@ def _name(leaf: Array) -> str:
     return "x".join(map(str, leaf.shape)) or "scalar"
 
 
+def _real_parts(leaf: Array) -> list[Array]:
+    return [leaf.real, leaf.imag] if jnp.iscomplexobj(leaf) else [leaf]
+
+
 def _stacks(tree: Any) -> dict[str, Array]:
     """Leaves of one shape share their products, which shortens compilation."""
     groups = collections.defaultdict(list)
     for leaf in jax.tree.leaves(tree):
-        groups[_name(leaf)].append(leaf)
+        groups[_name(leaf)].extend(_real_parts(leaf))
     return {name: jnp.stack(leaves, dtype=float) for name, leaves in groups.items()}
 
 

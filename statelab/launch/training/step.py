@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
 import jax
@@ -13,220 +14,192 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 
-from statelab.launch.errors import InputError
 from statelab.launch.training.grouping import divisor_up_to
 from statelab.launch.training.keys import derive_key
+from statelab.launch.training.layout import Layout
+from statelab.launch.training.modes import needs_of
+from statelab.launch.training.objective import Examples, kept_bytes, measured_losses, training_loss
 from statelab.launch.training.precision import EXACT
+from statelab.launch.training.state import (
+    Latest,
+    State,
+    as_parameters,
+    initial_state,
+    steps_per_point,
+)
+from statelab.launch.training.trees import size_of
 from statelab.tasks.base import Task
 
 if TYPE_CHECKING:
     from statelab.launch.recipe import Recipe
 
-HISTORY = 200  # points of the loss curve
 VALIDATION_EXAMPLES = 1024
 
 
-class State(NamedTuple):
-    """One seed's whole training state. A group stacks these along a leading axis."""
-
-    seed: Array
-    step: Array
-    variables: Any
-    optimizer: Any
-    skipped: Array  # steps with a non-finite loss or gradient
-    loss_sum: Array  # [HISTORY], over the steps that were not skipped
-    loss_count: Array  # [HISTORY]
-
-
-def steps_per_point(steps: Any) -> Any:
-    return (steps + HISTORY - 1) // HISTORY
-
-
-def loss_curve(state: State, steps: int) -> list[tuple[int, float]]:
-    """(step, mean loss) for each stretch that a seed has begun; NaN if it skipped all of one."""
-    width, step, counts = steps_per_point(steps), int(state.step), np.asarray(state.loss_count)
-    means = np.where(counts > 0, np.asarray(state.loss_sum) / np.maximum(counts, 1), np.nan)
-    return [(min(at + width, step), float(means[at // width])) for at in range(0, step, width)]
+def training_keys(batch: int, seed: Array, step: Array) -> Array:
+    return jax.random.split(derive_key(seed, "train", step), batch)
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A model's training functions on a ("seed", "data") mesh."""
+    """A model's training functions.
+
+    Each takes a stack of seeds, then the examples that the host has `read` for them or None.
+    """
 
     model: nn.Module
-    mesh: Mesh
+    layout: Layout
     examples: int  # the most of a seed's batch that a device takes at once
     precision: str = EXACT  # of the model's products in a step; data and optimiser stay exact
     slice_bytes: int | None = None  # fewer examples still, if their activations outgrow this
 
-    def start(self, seeds: Array, task: Task, recipe: Recipe) -> State:
-        return self._over_seeds(functools.partial(initial_state, self.model), seeds, task, recipe)
+    def start(self, seeds: Array, read: None, task: Task, recipe: Recipe) -> State:
+        def run(seed: Array, _: None, task: Task, recipe: Recipe) -> State:
+            return initial_state(self.model, seed, task, recipe)
+
+        return self.over_seeds(run, seeds, read, task, recipe)
 
     def advance(
-        self, states: State, task: Task, recipe: Recipe, first: Array, stop: Array
+        self, states: State, read: Any, task: Task, recipe: Recipe, first: Array, stop: Array
     ) -> State:
         """Run the steps from `first` to `stop`. A seed that is already past one sits it out."""
 
-        def run(state: State, task: Task, recipe: Recipe, first: Array, stop: Array) -> State:
-            return lax.fori_loop(first, stop, functools.partial(self.step, task, recipe), state)
+        def run(state: State, read: Any, task: Task, recipe: Recipe, *bounds: Array) -> State:
+            return lax.fori_loop(*bounds, functools.partial(self.step, read, task, recipe), state)  # type: ignore[call-arg]
 
-        return self._over_seeds(run, states, task, recipe, first, stop)
+        return self.over_seeds(run, states, read, task, recipe, first, stop)
 
-    def validate(self, states: State, task: Task, recipe: Recipe) -> Array:
-        """The loss on examples that neither training nor a study's measurements draw."""
-
-        def run(state: State, task: Task, recipe: Recipe) -> Array:
-            keys = jax.random.split(derive_key(state.seed, "validate"), VALIDATION_EXAMPLES)
-
-            def loss(key: Array) -> Array:
-                return mean_loss(
-                    self.model, task, state.variables, jax.vmap(task.sample)(key[None])
-                )
-
-            # No more at once than in a training step, which is known to fit.
-            at_once = 1 << (self.examples.bit_length() - 1)
-            return lax.map(loss, keys, batch_size=min(at_once, VALIDATION_EXAMPLES)).mean()
-
-        return self._over_seeds(run, states, task, recipe)
-
-    def _over_seeds(self, function: Callable[..., Any], stacked: Any, *shared: Any) -> Any:
-        def on_device(stacked: Any, shared: tuple) -> Any:
-            if len(jax.tree.leaves(stacked)[0]) > 1:
-                return jax.vmap(lambda one: function(one, *shared))(stacked)
-            # XLA's CPU sums run several times slower under an axis of length one.
-            alone = function(jax.tree.map(lambda x: x[0], stacked), *shared)
-            return jax.tree.map(lambda x: x[None], alone)
-
-        # Unchecked, so that users' models need not mark which of their values vary by device.
-        sharded = jax.shard_map(
-            on_device,
-            mesh=self.mesh,
-            in_specs=(P("seed"), P()),
-            out_specs=P("seed"),
-            check_vma=False,
+    def give_up(self, states: State, read: None, task: Task, recipe: Recipe, stop: Array) -> State:
+        """What `advance` would do to seeds that have all been stopped."""
+        more = jnp.maximum(stop - states.step, 0)
+        latest = states.latest._replace(skipped_in_a_row=states.latest.skipped_in_a_row + more)
+        return states._replace(
+            step=states.step + more, skipped=states.skipped + more, latest=latest
         )
+
+    def validate(self, states: State, read: Any, task: Task, recipe: Recipe, count: Array) -> Array:
+        """The loss on the first `count` of some examples that nothing else draws."""
+        layout, places = self.layout, self._validation_places()
+
+        def run(state: State, read: Any, task: Task, count: Array) -> Array:
+            keys = layout.own(self.validation_keys(state.seed))
+            examples = Examples(keys, jax.tree.map(lambda x: x[0], read))
+            slices = layout.in_slices((examples, layout.own(jnp.ravel(places))), places.shape[1])
+
+            def add(index: Array, total: Array) -> Array:
+                examples, place = jax.tree.map(lambda x: x[index], slices)
+                batch = layout.by_example(examples.batch(task))
+                losses = measured_losses(self.model, task, state.variables, batch)
+                return total + jnp.where(place < count, losses, 0).mean()
+
+            at_once = places.size // places.shape[1]
+            total = lax.fori_loop(0, (count + at_once - 1) // at_once, add, jnp.zeros(()))
+            return layout.mean(total) * at_once / count
+
+        return self.over_seeds(run, states, read, task, count)
+
+    def validation_keys(self, seed: Array, step: Array | None = None) -> Array:
+        keys = jax.random.split(derive_key(seed, "validate"), VALIDATION_EXAMPLES)
+        return keys[self._validation_places().ravel() % VALIDATION_EXAMPLES]
+
+    def _validation_places(self) -> np.ndarray:
+        """[devices, slices, examples]. No more at once than in a step, which is known to fit."""
+        shards = self.layout.shards
+        examples = min(self.examples, math.ceil(VALIDATION_EXAMPLES / shards))
+        slices = math.ceil(VALIDATION_EXAMPLES / (shards * examples))
+        return np.arange(slices * shards * examples).reshape(slices, shards, -1).swapaxes(0, 1)
+
+    def over_seeds(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with jax.default_matmul_precision(EXACT):
-            return sharded(stacked, shared)
+            return self.layout.over_seeds(function, *arguments)
 
-    def _gradient(self, variables: Any, task: Task, keys: Array) -> tuple[Array, Any]:
-        """The mean loss and gradient, accumulated over slices of the batch if need be."""
+    def examples_of(self, state: State, read: Any, recipe: Recipe, step: Array) -> Examples:
+        keys = self.layout.own(training_keys(recipe.batch, state.seed, step))
+        return Examples(keys, jax.tree.map(lambda x: x[step % len(x)], read))
 
-        def of(keys: Array) -> tuple[Array, Any]:
-            def loss(params: Any) -> Array:
-                return mean_loss(self.model, task, {**variables, "params": params}, batch)
+    def mean_over(
+        self, function: Callable[[Array, Any], Any], state: State, task: Task, examples: Examples
+    ) -> Any:
+        """The mean of `function(keys, batch)` over the devices, and over slices if need be."""
+        layout = self.layout
 
-            batch = jax.vmap(task.sample)(keys)
+        def of(examples: Examples) -> Any:
+            keys, batch = layout.by_example((examples.keys, examples.batch(task)))
             with jax.default_matmul_precision(self.precision):
-                return jax.value_and_grad(loss)(variables["params"])
+                return function(keys, batch)
 
-        slices = len(keys) // self._slice(variables, task, len(keys))
+        share = len(examples.keys) // (layout.shards if layout.joint else 1)
+        slices = share // self.slice_size(state.variables, task, share)
         if slices == 1:
-            return of(keys)
+            return layout.mean(of(examples))
+        once, parts = jax.jit(of), layout.in_slices(examples, slices)
 
-        def add(mean: Any, keys: Array) -> tuple[Any, None]:
-            return optax.tree.add_scale(mean, 1 / slices, of(keys)), None
+        def add(mean: Any, part: Examples) -> tuple[Any, None]:
+            return layout.like_weights(optax.tree.add_scale(mean, 1 / slices, once(part))), None
 
-        zeros = jnp.zeros(()), optax.tree.zeros_like(variables["params"])
-        return lax.scan(add, zeros, keys.reshape(slices, -1))[0]
+        zeros = optax.tree.zeros_like(once.eval_shape(jax.tree.map(lambda x: x[0], parts)))
+        return layout.mean(lax.scan(add, zeros, parts)[0])
 
-    def _slice(self, variables: Any, task: Task, batch: int) -> int:
-        if self.slice_bytes is None:
+    def slice_size(self, variables: Any, task: Task, batch: int) -> int:
+        if self.slice_bytes is None or needs_of(self.model, task, variables).updated:
             return self.examples
-        one, two = (kept_bytes(self.model, task, variables, examples) for examples in (1, 2))
+        fixed, each = kept_bytes(self.model, task, variables)
         # Each slice pays again for the weights, which a loop over time may keep for every token.
-        fixed = max(size_of(variables["params"]), 2 * one - two)
+        one, fixed = fixed + each, max(size_of(variables["params"]), fixed)
         most = max(self.slice_bytes, 8 * fixed) // max(1, one - fixed)
         return self.examples if self.examples <= 2 * most else divisor_up_to(most, batch)
 
-    def step(self, task: Task, recipe: Recipe, step: Array, state: State) -> State:
-        shards = self.mesh.shape["data"]
-        keys = jax.random.split(derive_key(state.seed, "train", step), recipe.batch)
-        keys = keys.reshape(shards, -1)[lax.axis_index("data")]
-        params = state.variables["params"]
-        loss, grads = self._gradient(state.variables, task, keys)
-        if shards > 1:
-            loss, grads = lax.pmean((loss, grads), "data")
-        updates, optimizer = recipe.transformation(step).update(grads, state.optimizer, params)
+    def gradient(self, state: State, task: Task, examples: Examples) -> tuple[Array, Any, Any]:
+        """The mean loss, the updated collections, and the direction in which the loss rises."""
+        needs = needs_of(self.model, task, state.variables)
 
-        due = state.step == step
-        taken = due & jnp.isfinite(loss + optax.tree.norm(grads))
-        params, optimizer = optax.tree.where(
-            taken, (optax.apply_updates(params, updates), optimizer), (params, state.optimizer)
-        )
+        def loss(weights: Any, keys: Array, batch: Any) -> tuple[Array, Any]:
+            params = as_parameters(weights, state.variables["params"])
+            variables = {**state.variables, "params": params}
+            return training_loss(self.model, task, variables, keys, batch, needs)
+
+        of = functools.partial(jax.value_and_grad(loss, has_aux=True), state.weights)
+        (value, updated), grads = self.mean_over(of, state, task, examples)
+        # For a complex parameter, JAX's gradient is the conjugate of that direction.
+        return value, updated, self.layout.like_weights(jax.tree.map(jnp.conj, grads))
+
+    def step(self, read: Any, task: Task, recipe: Recipe, step: Array, state: State) -> State:
+        examples = self.examples_of(state, read, recipe, step)
+        loss, updated, grads = self.gradient(state, task, examples)
+
+        def loss_at(weights: Any) -> tuple[Array, Any]:
+            return self.gradient(state.with_weights(weights), task, examples)[::2]
+
+        extras = {"value": loss, "grad": grads, "value_fn": _differentiable(loss_at)}
+        transformation = recipe.transformation(step)
+        update = optax.with_extra_args_support(transformation).update
+        updates, optimizer = update(grads, state.optimizer, state.weights, **extras)
+        after = state._replace(variables=state.variables | updated, optimizer=optimizer)
+        after = after.with_weights(optax.apply_updates(state.weights, updates))
+
+        due, norm = state.step == step, optax.tree.norm(grads).astype(jnp.float32)
+        taken = due & ~state.stopped & jnp.isfinite(loss + norm)
         point = step // steps_per_point(recipe.steps)
-        return State(
+        rate = jnp.float32(recipe.rate(step) if recipe.sets_rate else jnp.nan)
+        latest = Latest(jnp.where(taken, 0, state.latest.skipped_in_a_row + 1), norm, rate)
+        kept: Any = optax.tree.where(taken, after, state)
+        return kept._replace(
             seed=state.seed,
             step=state.step + due,
-            variables={**state.variables, "params": params},
-            optimizer=optimizer,
             skipped=state.skipped + (due & ~taken),
             loss_sum=state.loss_sum.at[point].add(jnp.where(taken, loss, 0)),
             loss_count=state.loss_count.at[point].add(taken),
+            latest=optax.tree.where(due, latest, state.latest),
         )
 
 
-def size_of(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+def _differentiable(value_and_grad: Callable[[Any], tuple[Array, Any]]) -> Callable[[Any], Array]:
+    """The loss for an optimiser that searches along a line, with the gradient that we average."""
 
+    def backward(grads: Any, scale: Array) -> tuple[Any]:
+        return (jax.tree.map(lambda g: scale * g.conj(), grads),)
 
-def as_arrays(tree: Any) -> Any:
-    """Python numbers become arrays of JAX's default types, without touching a device."""
-    return jax.tree.map(
-        lambda x: np.asarray(x, jax.dtypes.canonicalize_dtype(np.asarray(x).dtype)), tree
-    )
-
-
-def abstract(tree: Any) -> tuple[Any, tuple]:
-    """A tree's structure and shapes, which can key a cache."""
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-
-
-def mean_loss(model: nn.Module, task: Task, variables: Any, batch: Any) -> Array:
-    loss = task.loss(task.predict(functools.partial(model.apply, variables), batch), batch)
-    if jnp.ndim(loss):
-        raise InputError(f"a task's loss must be a scalar, not of shape {jnp.shape(loss)}")
-    return loss
-
-
-def kept_bytes(model: nn.Module, task: Task, variables: Any, examples: int) -> int:
-    """What a gradient keeps from the forward pass: activations, and most of the parameters."""
-
-    def kept(task: Task, variables: Any) -> Any:
-        def loss(params: Any) -> Array:
-            return mean_loss(model, task, {**variables, "params": params}, batch)
-
-        batch = jax.vmap(task.sample)(jax.random.split(jax.random.key(0), examples))
-        return jax.vjp(loss, variables["params"])[1]
-
-    return size_of(jax.eval_shape(kept, task, variables))
-
-
-def initial_state(model: nn.Module, seed: Array, task: Task, recipe: Recipe) -> State:
-    example = jax.vmap(task.sample)(derive_key(seed, "example")[None])
-    variables: dict[str, Any] = {}
-
-    def initialise(*args: Any, **kwargs: Any) -> Any:
-        output, made = model.init_with_output(derive_key(seed, "init"), *args, **kwargs)
-        variables.update(made)
-        return output
-
-    task.predict(initialise, example)
-    optimizer = recipe.transformation(0).init(variables["params"])
-    zero, sums = jnp.zeros((), jnp.int32), jnp.zeros(HISTORY, jnp.float32)
-    return State(seed, zero, variables, optimizer, zero, sums, sums.astype(jnp.int32))
-
-
-_traced_once: Any = jax.jit(initial_state, static_argnums=0)
-
-
-def forget_shapes() -> None:
-    _traced_once.clear_cache()
-
-
-def state_shapes(model: nn.Module, task: Task, recipe: Recipe) -> State:
-    """The shapes and dtypes of one seed's state."""
-    return _traced_once.eval_shape(model, jax.ShapeDtypeStruct((), jnp.uint32), task, recipe)
+    value: Any = jax.custom_vjp(lambda weights: value_and_grad(weights)[0])
+    value.defvjp(value_and_grad, backward)
+    return lambda weights: value(weights)

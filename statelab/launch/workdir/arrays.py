@@ -4,10 +4,13 @@ Orbax's `save` and `load` are collective, and count their calls. Its handler und
 """
 
 import asyncio
+import functools
 import logging
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
@@ -41,9 +44,14 @@ def write_tree(folder: epath.Path, tree: Any) -> None:
     _handler().save(folder, args=ocp.args.PyTreeSave(tree))
 
 
-def read_tree(folder: epath.Path) -> Any:
-    """As nested dicts and lists."""
-    return _handler().restore(folder)
+def read_tree(folder: epath.Path, *branch: str) -> Any:
+    """As nested dicts and lists. With the keys of a `branch`, nothing else is read."""
+    if not branch:
+        return _handler().restore(folder)
+    item = functools.reduce(operator.getitem, branch, _handler().metadata(folder).tree)  # type: ignore[union-attr]
+    item = functools.reduce(lambda inner, key: {key: inner}, reversed(branch), item)
+    each = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), item)
+    return _handler().restore(folder, args=ocp.args.PyTreeRestore(item, each, partial_restore=True))
 
 
 def _handler() -> ocp.PyTreeCheckpointHandler:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+ADDED_TO_CHECKPOINTS = "latest/"  # arrays that an older one lacks, and that then start at zero
+
 
 def from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     config = {"train.precision": "highest"} | saved["config"]

@@ -115,6 +115,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
                 | {"far": ()},
             }
         )
+        config.model.update(sequence.COMPUTING)
         if preset != "paper":
             config.task.update(least_T=0, loads=(64,), padded_to=0)
             config.model.update(width=48, head_size=16, attention_heads=2, rotary=False)
@@ -151,7 +152,9 @@ class ConjunctionStudy(sequence.SequenceStudy):
         return [
             Cell(
                 arm,
-                Backbone(task.vocabulary, config.model.width, mixers),
+                Backbone(
+                    task.vocabulary, config.model.width, mixers, **sequence.computing(config.model)
+                ),
                 task,
                 sequence.recipe_of(train),
                 curriculum=CURRICULA[train.first](task) if train.curriculum else (),

@@ -92,6 +92,7 @@ class FloorStudy(sequence.SequenceStudy):
                 "eval": {"sequences": 1024},
             }
         )
+        config.model.update(sequence.COMPUTING)
         if preset != "paper":
             config.model.update(width=48, attention_heads=2, rotary=False, recency=5.0)
             config.train.update(sequence.quick_training(preset, batch=16, steps=4300, lr=5e-3))
@@ -133,7 +134,10 @@ class FloorStudy(sequence.SequenceStudy):
             Cell(
                 arm,
                 Backbone(
-                    task.vocabulary, config.model.width * (2 if arm == claims.WIDE else 1), mixers
+                    task.vocabulary,
+                    config.model.width * (2 if arm == claims.WIDE else 1),
+                    mixers,
+                    **sequence.computing(config.model),
                 ),
                 task,
                 recipe,

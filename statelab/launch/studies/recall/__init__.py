@@ -124,6 +124,7 @@ class RecallStudy(sequence.SequenceStudy):
                 | {"far_lengths": (), "far_episodes": 32},
             }
         )
+        config.model.update(sequence.COMPUTING)
         if preset != "paper":
             config.task.vocabulary = Recall.vocabulary
             config.model.update(width=64, mlp_ratio=2, embedding_sd=0.2, anchor=0.0)
@@ -159,6 +160,7 @@ class RecallStudy(sequence.SequenceStudy):
         )
         few = dataclasses.replace(task, K=min(FEW, task.K), queries=min(FEW, task.queries))
         style = {"norm": "rms", "tied": True, "embedding_sd": model.embedding_sd}
+        style |= sequence.computing(model)
         return [
             Cell(
                 arm,

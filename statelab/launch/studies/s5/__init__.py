@@ -95,6 +95,7 @@ class S5Study(sequence.SequenceStudy):
                 "eval": {"sequences": 2000, "lengths": (2, 8, 40, 64, 128, 256, 512)},
             }
         )
+        config.model.update(sequence.COMPUTING)
         if preset != "paper":
             config.model.update(width=48, head_size=16)
             config.train.update(sequence.quick_training(preset, batch=32, steps=2000, lr=1e-2))
@@ -134,7 +135,9 @@ class S5Study(sequence.SequenceStudy):
         return [
             Cell(
                 arm,
-                Backbone(task.vocabulary, config.model.width, mixers),
+                Backbone(
+                    task.vocabulary, config.model.width, mixers, **sequence.computing(config.model)
+                ),
                 task,
                 sequence.recipe_of(config.train),
                 conditions={"stream": task.stream},

@@ -15,7 +15,8 @@ from statelab.launch.recipe import SCHEDULES, Recipe
 from statelab.launch.recipe import SETTINGS as RECIPE
 from statelab.launch.settings import Setting
 from statelab.launch.study import Cell, Study, Trained
-from statelab.launch.training.step import as_arrays, state_shapes
+from statelab.launch.training.state import state_shapes
+from statelab.launch.training.trees import as_arrays
 from statelab.launch.usercode.owners import is_statelab
 
 HYBRID_PAPER = "“Capability from Access Structure, Not Scale”, arXiv:2607.14144"
@@ -23,10 +24,13 @@ WARMUP_SHARE = 0.03
 MOST_TOKENS, MOST_EXAMPLES = 2**24, 10**6
 SETTINGS = RECIPE | {
     "model.width": Setting("Channels of the residual stream", 1, 2**16),
+    "model.dtype": Setting("float32, or bfloat16 for products and activations"),
+    "model.remat": Setting("Whether a gradient recomputes each block, to save memory"),
     "train.schedule": Setting("linear, cosine or one_cycle"),
     "train.curriculum": Setting("Whether training starts on easier tasks"),
     "drop_repeated_layers": Setting("Whether to keep one layer of each kind, to compile sooner"),
 }
+COMPUTING = {"dtype": "float32", "remat": False}  # in every `model` section
 SMOOTHING = Setting("Label smoothing")
 ATTENTION = {
     "model.attention_heads": Setting("Heads of an attention layer", 1, 1024),
@@ -76,6 +80,11 @@ class SequenceStudy(Study):
             arm: list(dict.fromkeys(mixers)) if config.get("drop_repeated_layers") else mixers
             for arm, mixers in self.layers(config.model).items()
         }
+
+
+def computing(model: ConfigDict) -> dict[str, Any]:
+    """Those fields of a backbone. A subclass's own config may lack them."""
+    return {name: model.get(name, usual) for name, usual in COMPUTING.items()}
 
 
 def on_fixed_examples(trained: Trained) -> Trained:
