@@ -1,5 +1,7 @@
 """DeltaNet, Gated DeltaNet and DeltaProduct."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
@@ -36,9 +38,7 @@ class Delta(Mixer):
         return {"matrix": matrix, "tail": empty_tail(batch, width)}
 
     @nn.compact
-    def __call__(
-        self, x: Array, state: State | None = None, **packing: Array
-    ) -> tuple[Array, State]:
+    def __call__(self, x: Array, state: State | None = None, **packing: Any) -> tuple[Array, State]:
         state = state or {}
         x, tail = ShortConvolution(name="convolution")(x, state.get("tail"), **packing)
         H, K, V, n = self.heads, self.key_size, self.value_size, self.factors

@@ -1,5 +1,7 @@
 """A diagonal state-space model."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
@@ -23,9 +25,7 @@ class Diagonal(Mixer):
         return {"vector": jnp.zeros((batch, self.size)), "tail": empty_tail(batch, width)}
 
     @nn.compact
-    def __call__(
-        self, x: Array, state: State | None = None, **packing: Array
-    ) -> tuple[Array, State]:
+    def __call__(self, x: Array, state: State | None = None, **packing: Any) -> tuple[Array, State]:
         state, width = state or {}, x.shape[-1]
         x, tail = ShortConvolution(name="convolution")(x, state.get("tail"), **packing)
         u, decay, gate = projections(x, *[(self.size,)] * 3)

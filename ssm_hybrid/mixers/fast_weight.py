@@ -1,6 +1,6 @@
 """The constant-memory recall paper's mixers: a fast-weight matrix, and its vector ablation."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -44,7 +44,7 @@ class FastWeight(Mixer):
 
     @nn.compact
     def __call__(  # type: ignore[override]
-        self, x: Array, state: State | None = None, *, tokens: Array, **packing: Array
+        self, x: Array, state: State | None = None, *, tokens: Array, **packing: Any
     ) -> tuple[Array, State]:
         state = state or {}
         qkv, beta = projections(x, (3 * self.size,), (1,))
@@ -85,9 +85,7 @@ class FastVector(Mixer):
         return {"vector": jnp.zeros((batch, self.size)), "tail": empty_tail(batch, 2 * self.size)}
 
     @nn.compact
-    def __call__(
-        self, x: Array, state: State | None = None, **packing: Array
-    ) -> tuple[Array, State]:
+    def __call__(self, x: Array, state: State | None = None, **packing: Any) -> tuple[Array, State]:
         state = state or {}
         qv, gate = projections(x, (2 * self.size,), (self.size,))
         qv, tail = ShortConvolution(bias=False, name="convolution")(

@@ -51,7 +51,7 @@ class Source:
         digest, read_as = hashlib.sha256(), self
         if self.tokenizer:
             open_tokenizer.cache_clear()
-            digest.update(open_tokenizer(self.tokenizer).to_str().encode())
+            digest.update(open_tokenizer(self.tokenizer).digest)
             read_as = dataclasses.replace(self, tokenizer="")
         least = vocabulary_of(self.tokenizer) if self.tokenizer else BYTES * self.is_bytes
         if self.vocabulary < least:
@@ -92,7 +92,7 @@ class Source:
     def encode(self, text: str) -> list[int]:
         if self.is_bytes:
             return list(text.encode())
-        return self._tokenizer().encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self._tokenizer().encode_batch([text], add_special_tokens=False)[0].ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         if self.is_bytes:
@@ -102,7 +102,7 @@ class Source:
     def _tokenizer(self) -> Any:
         if not self.tokenizer:
             raise InputError(f"the tokens of {self.tokens} can be text only with task.tokenizer")
-        return open_tokenizer(self.tokenizer)
+        return open_tokenizer(self.tokenizer).codec
 
 
 @functools.cache

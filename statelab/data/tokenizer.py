@@ -1,32 +1,45 @@
 """Hugging Face tokenizers."""
 
 import functools
+import hashlib
+import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
+import huggingface_hub
 from tokenizers import Tokenizer
 
 FILE = "tokenizer.json"
 
 
+class Opened(NamedTuple):
+    codec: Any
+    digest: bytes  # of its file, which another version of the library reads alike
+
+
 @functools.cache
-def open_tokenizer(name: str) -> Any:
+def open_tokenizer(name: str) -> Opened:
     """By its name on the hub, or from its file or folder, on disk or in a bucket."""
     try:
-        if "://" in name or name.endswith(".json") or Path(name).expanduser().exists():
-            file = name if name.endswith(".json") else f"{name.rstrip('/')}/{FILE}"
-            store, path = fsspec.url_to_fs(file)
-            tokenizer = Tokenizer.from_str(store.cat_file(path).decode("utf-8-sig"))
-        else:
-            tokenizer = Tokenizer.from_pretrained(name)
+        store, path = fsspec.url_to_fs(_file_of(name))
+        described = json.loads(store.cat_file(path)) | {"truncation": None, "padding": None}
+        tokenizer: Any = Tokenizer.from_str(text := json.dumps(described))
+        # Version 1 encodes once compiled. transformers still holds its users at 0.23.
+        codec = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # the library raises plain Exceptions
         reason = (str(error) or type(error).__name__).splitlines()[0][:200]
         raise ValueError(f"cannot open the {FILE} of {name}: {reason}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+    return Opened(codec, hashlib.sha256(text.encode()).digest())
 
 
 def vocabulary_of(name: str) -> int:
-    return max(open_tokenizer(name).get_vocab().values()) + 1
+    return max(open_tokenizer(name).codec.get_vocab().values()) + 1
+
+
+def _file_of(name: str) -> str:
+    if name.lower().endswith(".json"):
+        return name
+    if "://" in name or Path(name).expanduser().exists():
+        return f"{name.rstrip('/')}/{FILE}"
+    return huggingface_hub.hf_hub_download(name, FILE)

@@ -75,13 +75,11 @@ class Recipe:
 
     def _require_used(self) -> None:
         scheduled = [] if self.sets_rate else ["lr", "warmup", "decay", "decay_power"]
-        for name in ["weight_decay", "b2", *scheduled]:
+        remedies = dict.fromkeys(scheduled, "pass a function of the rate, such as optax.lion")
+        remedies |= dict.fromkeys(["weight_decay", "b2"], "give it to optax instead")
+        for name, remedy in remedies.items():
             if getattr(self, name) != getattr(Recipe, name):
-                remedy = "a function of the rate, such as optax.lion" if name in scheduled else "it"
-                raise InputError(
-                    f"train.{name} would not reach your own optimizer; give {remedy}"
-                    + ("" if name in scheduled else " to optax instead")
-                )
+                raise InputError(f"train.{name} would not reach your own optimizer; {remedy}")
 
     def rate(self, step: Array | int) -> Array:
         rising = (step + 1) / jnp.maximum(self.warmup, 1)

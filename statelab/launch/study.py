@@ -139,8 +139,10 @@ class Trained:
         """What a model of `text` writes after the prompt. Temperature 0 is greedy."""
         if (source := getattr(self.cell.task, "source", None)) is None:
             raise InputError(f"arm {self.cell.arm!r} was not trained on text")
+        if not source.encode(prompt):
+            raise InputError("the prompt is empty; a model needs at least one token to go on from")
         stream = Stream(cast(Any, self.model), self.variables, block=256)
-        stream.feed([given := source.encode(prompt)])
+        stream.feed(np.array([given := source.encode(prompt)], int))
         (drawn,) = stream.sample(self.key("generate", seed), tokens, temperature)
         # Decoded alone, the first token might lose its leading space.
         return source.decode([*given, *drawn]).removeprefix(source.decode(given))

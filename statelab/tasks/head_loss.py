@@ -1,5 +1,7 @@
 """A large vocabulary's loss, whose logits are made a few positions at a time and not kept."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from einops import rearrange
@@ -36,11 +38,12 @@ def _total(head: Array, hidden: Array, labels: Array) -> Array:
 def _forward(hidden: Array, head: Array, labels: Array) -> tuple[Array, tuple[Array, Array]]:
     """Takes the gradients at once, since to recompute the logits would cost a fourth product."""
 
-    def add(to_head: Array, part: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def add(to_head: Array, part: tuple) -> tuple[Array, Any]:
         total, grads = jax.value_and_grad(_total, (0, 1))(head, *part)
         return to_head + grads[0], (total, grads[1])
 
-    to_head, (totals, to_hidden) = lax.scan(add, jnp.zeros_like(head), _parts(hidden, labels))
+    parts: Any = _parts(hidden, labels)
+    to_head, (totals, to_hidden) = lax.scan(add, jnp.zeros_like(head), parts)
     to_hidden = rearrange(to_hidden, "n b t d -> b (n t) d")[:, : labels.shape[1]]
     return totals.sum() / labels.size, (to_hidden, to_head)
 

@@ -56,7 +56,7 @@ def test_readings_have_true_values_and_times_across_a_resume(tmp_path, monkeypat
 
     trained = statelab.load(tmp_path, "narrow")
     task, model = trained.cell.task, trained.cell.model
-    x, y = jax.vmap(task.sample)(jax.random.split(derive_key(0, "validate"), 1024)[:128])
+    x, y = jax.vmap(task.sample)(jax.random.split(derive_key(0, "validate"), 1024)[:64])
     validation = events.Scalars("validation_loss")
     assert len(validation) > 3
     assert validation[-1].value == pytest.approx(float(np.mean((trained(x) - y) ** 2)), rel=1e-4)

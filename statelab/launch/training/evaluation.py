@@ -96,7 +96,7 @@ def _on_devices(
 
     if layout.joint:
         keys = layout.by_example(given[2].reshape(layout.shards, -1, given[2].shape[-1]))
-        outputs = jax.vmap(on_device, (None, None, 0))(*given[:2], keys)
+        outputs = jax.vmap(on_device, (None, None, 0))(given[0], given[1], keys)
         return jax.tree.map(lambda x: x[:, 0], outputs)
     specs = P(), P(), P("data")
     return jax.shard_map(

@@ -65,11 +65,10 @@ class Feed:
             return jax.tree.leaves(self.task.read(np.stack(wanted)))
 
         def array(leaf: int, like: Any) -> Array:
-            return jax.make_array_from_callback(
-                like.shape,
-                self.sharding,
-                lambda at: np.asarray(part(at[0], at[2])[leaf], like.dtype),
-            )
+            def shard(at: Any) -> np.ndarray:
+                return np.asarray(part(at[0], at[2])[leaf], like.dtype)
+
+            return jax.make_array_from_callback(like.shape, self.sharding, shard)
 
         leaves, structure = jax.tree.flatten(self.shapes)
         return jax.tree.unflatten(structure, [array(*leaf) for leaf in enumerate(leaves)])

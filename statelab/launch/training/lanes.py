@@ -48,9 +48,7 @@ class Lanes:
             return np.concatenate(parts, axis) if len(parts) > 1 else np.array(parts[0])
 
         return {
-            lane: structure.unflatten(
-                joined(*pair, lane) for pair in zip(leaves, blocks, strict=True)
-            )
+            lane: jax.tree.unflatten(structure, map(joined, leaves, blocks, [lane] * len(leaves)))
             for lane in lanes
         }
 

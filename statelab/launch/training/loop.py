@@ -133,9 +133,8 @@ def _summarise(cell: CompiledCell, states: State, folders: list[epath.Path], wat
     def write(lane: int) -> None:
         # The first summary stands: a group of another size would round differently.
         if not summary_in(folders[lane]):
-            write_json(
-                folders[lane] / SUMMARY, _summary(cell, *lanes[lane], watch.faults.get(lane))
-            )
+            state, loss = lanes[lane]
+            write_json(folders[lane] / SUMMARY, _summary(cell, state, loss, watch.faults.get(lane)))
 
     in_parallel(write, lanes)
 

@@ -120,7 +120,7 @@ def traced_needs(model: nn.Module, structure: Any, shapes: tuple) -> Needs:
             before, after = variables[name], training.variables[name]
             same = map(lambda x, y: x is y, *map(jax.tree.leaves, (before, after)))
             # What `sow` appends to is a record, and no state.
-            if jax.tree.structure(before) == jax.tree.structure(after) and not all(same):
+            if abstract(before) == abstract(after) and not all(same):
                 updated.add(name)
 
     with mock.patch.multiple(nn.Module, has_rng=has_rng, make_rng=make_rng):

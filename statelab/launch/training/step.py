@@ -65,8 +65,12 @@ class Program:
     ) -> State:
         """Run the steps from `first` to `stop`. A seed that is already past one sits it out."""
 
-        def run(state: State, read: Any, task: Task, recipe: Recipe, *bounds: Array) -> State:
-            return lax.fori_loop(*bounds, functools.partial(self.step, read, task, recipe), state)  # type: ignore[call-arg]
+        def run(
+            state: State, read: Any, task: Task, recipe: Recipe, first: Array, stop: Array
+        ) -> State:
+            return lax.fori_loop(
+                first, stop, functools.partial(self.step, read, task, recipe), state
+            )
 
         return self.over_seeds(run, states, read, task, recipe, first, stop)
 

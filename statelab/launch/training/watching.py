@@ -16,8 +16,8 @@ from statelab.launch.training.state import State, loss_curve
 from statelab.launch.training.step import VALIDATION_EXAMPLES
 from statelab.launch.workdir.status import failure
 
-WATCHED_EXAMPLES = 128  # of the validation set, or a batch if that is more
-VALIDATION_SHARE = 0.02  # of the time, at most
+WATCHED_EXAMPLES = 64  # of the validation set, or a batch if that is more
+VALIDATION_SHARE = 0.03  # of the time, at most
 
 
 class Watch:

@@ -48,7 +48,7 @@ def read_tree(folder: epath.Path, *branch: str) -> Any:
     """As nested dicts and lists. With the keys of a `branch`, nothing else is read."""
     if not branch:
         return _handler().restore(folder)
-    item = functools.reduce(operator.getitem, branch, _handler().metadata(folder).tree)  # type: ignore[union-attr]
+    item = functools.reduce(operator.getitem, branch, _handler().metadata(folder).tree)
     item = functools.reduce(lambda inner, key: {key: inner}, reversed(branch), item)
     each = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), item)
     return _handler().restore(folder, args=ocp.args.PyTreeRestore(item, each, partial_restore=True))

@@ -50,7 +50,7 @@ def assemble(
 ) -> dict[str, np.ndarray]:
     """The wanted blocks. It reads one part at a time, and only those that add something."""
     blocks: dict[str, np.ndarray] = {}
-    copied = set()
+    copied: set[tuple] = set()
     # Every part has the unsharded arrays, so start with one that is needed anyway.
     shared = {
         part: {n: _overlap(r, has[n]) for n, r in wanted.items()} for part, has in held.items()
