@@ -122,3 +122,16 @@ def test_a_tokenised_bfloat16_run_learns_its_text_and_writes_it(tmp_path):
     assert trained.generate("Le café de", 6, temperature=0) == " la gare est fermé, señor"
     with pytest.raises(InputError, match="cannot open the tokenizer"):
         statelab.run("text", {"task.tokenizer": f"{tmp_path}/absent.json"})
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_a_bad_token_deep_in_a_file_stops_the_run_by_name(tmp_path):
+    np.save(tmp_path / "all.npy", np.where((COUNTING > 3000) & (COUNTING < 12_000), 300, 1))
+    with pytest.raises(InputError, match=r"all\.npy holds the token 300"):
+        options = {
+            "preset": "smoke",
+            "arms": "attention",
+            "seeds": [0],
+            "workdir": tmp_path / "run",
+        }
+        statelab.run("text", {"task.tokens": f"{tmp_path}/all.npy"}, **options)

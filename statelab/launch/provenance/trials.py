@@ -37,7 +37,7 @@ def training(job: Job, seed: int, folder: epath.Path) -> list[str]:
         return [str(error)]
     state = State(*[None] * len(State._fields))._replace(seed=np.uint32(seed), variables=variables)  # type: ignore[arg-type]
     mesh = Mesh(np.array([jax.local_devices()[:1]]), ("seed", "data"))
-    program = Program(cell.model, Layout(mesh), min(cell.recipe.batch, 32))
+    program = Program(cell.model, Layout(mesh), min(cell.recipe.batch, 8))
     given = as_arrays((in_split(cell.task, "validation"), cell.recipe, VALIDATION_EXAMPLES))
     (loss,) = jax.jit(program.validate)(jax.tree.map(lambda x: x[None], state), None, *given)
     return _unlike(folder, [{"metric": "validation_loss", "value": loss}])

@@ -104,7 +104,7 @@ class CompiledCell:
         read = None
         if is_read(self.held_out):
             feed = self._feed(states, self.held_out, self.program.validation_keys)
-            read = feed.current = feed.current or feed.block(0)
+            read = feed.current = feed.block(0) if feed.current is None else feed.current
         return self._call(Program.validate, states, read, self.held_out, examples)
 
     def culprits(self, states: State, step: int, lanes: Iterable[int]) -> list[str]:

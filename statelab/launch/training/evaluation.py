@@ -16,7 +16,6 @@ from jax.sharding import PartitionSpec as P
 from statelab.launch.training import devices
 from statelab.launch.training.grouping import divisor_up_to
 from statelab.launch.training.layout import Layout
-from statelab.launch.training.modes import measuring
 from statelab.launch.training.trees import size_of
 from statelab.launch.training.tuning import tuning
 from statelab.tasks.base import Task
@@ -33,7 +32,7 @@ class Bound:
     variables: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return measuring(self.module, self.variables, *args, **kwargs)
+        return self.module.apply(self.variables, *args, **kwargs)
 
 
 def scores(model: Bound, task: Task, batch: Any, **options: Any) -> dict[str, Array]:
