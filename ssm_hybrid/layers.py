@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from ssm_hybrid.scan import causal_conv
 
 CONVOLUTION_TAPS = 4
+LARGE = 2**23  # numbers in an activation
 
 
 def uniform(fan_in: int) -> nn.initializers.Initializer:
@@ -48,6 +49,9 @@ def widened(x: Array) -> Array:
 
 def _product(x: Array, kernel: Array, *_: Any, precision: Any) -> Array:
     """As a batch of one, the kernel's gradient takes XLA's faster CPU path."""
+    if x.size >= LARGE:
+        # Or else XLA puts off the kernels' gradients, and keeps every layer's activations for them.
+        x, kernel = jax.lax.optimization_barrier((x, kernel))
     return jax.lax.dot_general(x[None], kernel[None], (([x.ndim], [1]), ([0], [0])), precision)[0]
 
 

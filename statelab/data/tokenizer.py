@@ -42,4 +42,6 @@ def _file_of(name: str) -> str:
         return name
     if "://" in name or Path(name).expanduser().exists():
         return f"{name.rstrip('/')}/{FILE}"
-    return huggingface_hub.hf_hub_download(name, FILE)
+    # The copy that a run began with, and no request for each point of a sweep.
+    cached = huggingface_hub.try_to_load_from_cache(name, FILE)
+    return cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, FILE)
