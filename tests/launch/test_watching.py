@@ -38,7 +38,7 @@ def test_readings_have_true_values_and_times_across_a_resume(tmp_path, monkeypat
 
     monkeypatch.setattr(CompiledCell, "advance", slowly)
     monkeypatch.setattr(loop, "PUBLISH_SECONDS", 0)
-    monkeypatch.setattr(watching, "VALIDATION_SHARE", np.inf)
+    monkeypatch.setattr(watching, "TRAINED_PER_WATCHED", 0)
     with monkeypatch.context() as patch, pytest.raises(Preempted):
         interrupt_after(patch, 15)
         run_toy(tmp_path, seeds=[0])

@@ -100,12 +100,12 @@ class CompiledCell:
     def give_up(self, states: State, stop: int) -> tuple[State, float]:
         return self._call(Program.give_up, states, None, self.task, stop)
 
-    def validate(self, states: State, examples: int) -> tuple[Array, float]:
+    def validate(self, states: State, examples: int) -> Array:
         read = None
         if is_read(self.held_out):
             feed = self._feed(states, self.held_out, self.program.validation_keys)
             read = feed.current = feed.block(0) if feed.current is None else feed.current
-        return self._call(Program.validate, states, read, self.held_out, examples)
+        return self._call(Program.validate, states, read, self.held_out, examples)[0]
 
     def culprits(self, states: State, step: int, lanes: Iterable[int]) -> list[str]:
         """For each of these lanes, the first array that this step makes non-finite."""

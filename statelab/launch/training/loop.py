@@ -69,12 +69,9 @@ def _train_group(
                 states, seconds = cell.advance(states, task, first, step)
             # The processes must agree on each decision, or their collectives would not pair up.
             now, lanes = time.monotonic(), watch.after_call(states, first, step, seconds)
-            waits = [now - saved_at, now - published_at, now - watch.validate_at]
-            votes = [stopping.is_set(), saver.busy(), seconds, *waits]
+            votes = [stopping.is_set(), saver.busy(), seconds, now - saved_at, now - published_at]
             ballots = processes.from_each_process([votes, lanes])
-            stopped, busy, seconds, unsaved, unpublished, overdue = np.max(
-                [b[0] for b in ballots], 0
-            )
+            stopped, busy, seconds, unsaved, unpublished = np.max([b[0] for b in ballots], axis=0)
             lanes, last = [lane for ballot in ballots for lane in ballot[1]], step == cell.steps
             count = max(1, min(8 * count, int(CALL_SECONDS * (step - first) / seconds)))
             saving = stopped or last or (unsaved >= SAVE_SECONDS and not busy)
@@ -82,7 +79,7 @@ def _train_group(
             if not stopped:
                 watch.explain(states, lanes)
             if publishing:
-                watch.record(states, step, not stopped and (last or overdue >= 0))
+                watch.record(states, step, stopped)
                 lanes = _joined([[lane, book.latest] for lane, book in watch.books.items()])
             show(step, [lane[1] for lane in lanes], publishing)
             saver.write(
@@ -127,7 +124,7 @@ def _resume(cell: CompiledCell, folders: Mapping[int, epath.Path]) -> tuple[Stat
 
 
 def _summarise(cell: CompiledCell, states: State, folders: list[epath.Path], watch: Watch) -> None:
-    small = states.without_weights(), cell.validate(states, VALIDATION_EXAMPLES)[0]
+    small = states.without_weights(), cell.validate(states, VALIDATION_EXAMPLES)
     lanes = cell.lanes.to_host(small, watch.books)
 
     def write(lane: int) -> None:

@@ -17,7 +17,7 @@ from statelab.launch.training.step import VALIDATION_EXAMPLES
 from statelab.launch.workdir.status import failure
 
 WATCHED_EXAMPLES = 64  # of the validation set, or a batch if that is more
-VALIDATION_SHARE = 0.03  # of the time, at most
+TRAINED_PER_WATCHED = 12  # examples at least, so that validation takes about 3% of the time
 
 
 class Watch:
@@ -30,7 +30,7 @@ class Watch:
         owned = [lane for lane in cell.lanes.owned if lane < len(folders)]
         self.books = {at: Logbook.resumed(paths[at], reached[at], cell.steps) for at in owned}
         self.faults: dict[int, tuple[int, str]] = {}  # a lane's step and array
-        self.validate_at, self.read_at = -math.inf, (min(reached), self._clock())
+        self.validated, self.read_at = -math.inf, (min(reached), self._clock())
 
     def after_call(self, states: State, first: int, stop: int, seconds: float) -> list[list]:
         """For each lane that this process owns: its number, readings, and any failed step."""
@@ -60,17 +60,19 @@ class Watch:
                 label = f"{self.cell.monitor.label}: seed {self.seeds[lane]}"
                 note(f"{label} is stopped: {failure(step + 1, array)}")
 
-    def record(self, states: State, step: int, validating: bool) -> None:
+    def record(self, states: State, step: int, stopping: bool) -> None:
         """Adds the pace, and perhaps the validation loss, to each logbook."""
         cell, (since, began) = self.cell, self.read_at
         tokens = getattr(cell.task_at(step - 1), "tokens_per_example", None)
         pace = (step - since) * cell.recipe.batch * int(tokens or 1) / (self._clock() - began)
         self.read_at, losses = (step, self._clock()), {}
-        if validating:
-            count = min(max(WATCHED_EXAMPLES, cell.recipe.batch), VALIDATION_EXAMPLES)
-            found, seconds = cell.validate(states, count)
-            losses = cell.lanes.to_host(found, self.books)
-            self.validate_at = time.monotonic() + seconds / VALIDATION_SHARE
+        count = min(max(WATCHED_EXAMPLES, cell.recipe.batch), VALIDATION_EXAMPLES)
+        due = (step - self.validated) * cell.recipe.batch >= TRAINED_PER_WATCHED * count
+        if validating := (due or step == cell.steps) and not stopping:
+            self.validated, losses = (
+                step,
+                cell.lanes.to_host(cell.validate(states, count), self.books),
+            )
         for lane, book in self.books.items():
             if lane not in self.faults:
                 readings: dict[str, Any] = {
