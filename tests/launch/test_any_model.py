@@ -152,7 +152,7 @@ class Assorted(nn.Module):
         return a * x[:, order[0]] + narrow.astype(float).mean() * x[:, order[1]] + boxed + rest
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "muon", "soap", optax.sgd], ids=str)
+@pytest.mark.parametrize("optimizer", ["adam", "muon", "soap", optax.sgd])
 def test_parameters_of_every_type_train_save_and_load(tmp_path, optimizer):
     recipe = Recipe(optimizer, 16, 600, 0.1, decay=0.9, decay_power=2)
     params = trained(tmp_path, Assorted(), Recurrence(), recipe).variables["params"]
