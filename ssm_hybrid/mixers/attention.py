@@ -77,6 +77,8 @@ class Attention(Mixer):
         return linear(read.reshape(x.shape), width, "output"), state | cache
 
     def last(self, x: Array, state: State | None, keep: int, **extra: Array) -> tuple[Array, State]:
+        if extra:
+            return super().last(x, state, keep, **extra)
         if keep < x.shape[1]:
             _, state = self(x[:, :-keep], state)  # XLA drops these queries, which nothing reads
         return self(x[:, -keep:], state)

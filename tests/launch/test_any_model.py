@@ -53,7 +53,7 @@ def batch_at(step, task=None):
 class Normalised(nn.Module):
     @nn.compact
     def __call__(self, x, train):
-        x = nn.BatchNorm(not train, momentum=0.8)(nn.Dense(6, use_bias=False)(x))
+        x = nn.BatchNorm(not train, momentum=0.8)(nn.Dense(8, use_bias=False)(x))
         return nn.Dense(1)(nn.tanh(x))[..., 0]
 
 

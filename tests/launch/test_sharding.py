@@ -20,6 +20,7 @@ from statelab.launch.training.trees import as_arrays, size_of, stacked_shapes
 from statelab.launch.training.tuning import Tuning
 from statelab.launch.workdir import arrays
 from tests.launch.helpers import TOY, finish, parameters, run_toy, start_pod, wait_until
+from tests.launch.test_any_model import Normalised, trained
 from tests.launch.test_processes import SLOW
 
 pytestmark = [pytest.mark.usefixtures("unoptimised"), pytest.mark.xdist_group("sharding")]
@@ -60,23 +61,27 @@ def test_seeds_on_separate_rows_accumulate_sharded_gradients(tmp_path, monkeypat
     np.testing.assert_allclose(got["value"], want["value"], atol=1e-5)
 
 
+@pytest.mark.parametrize("optimizer", ["muon", "soap"])
+def test_optimisers_of_whole_matrices_train_alike_when_sharded(tmp_path, monkeypatch, optimizer):
+    parts = Normalised(), None, statelab.Recipe(optimizer, 16, 4, 0.02)
+    want = trained(tmp_path / "whole", *parts, seeds=8).variables
+    shard_everything(monkeypatch)
+    got = trained(tmp_path / "sharded", *parts).variables
+    chex.assert_trees_all_close(got, want, atol=1e-4)
+
+
 def complete(workdir):
     found = [file.parents[1] for file in workdir.glob("cells/*/seed-0/checkpoints/*/*/files.json")]
     return sorted({int(step.name) for step in found if found.count(step) == 2})
 
 
-@pytest.mark.parametrize("where", ["disk", "bucket"])
-def test_two_processes_save_their_own_shards_which_open_anywhere(tmp_path, where, bucket):
-    workdir = tmp_path / "pod" if where == "disk" else "gs://bucket/pod"
+def test_two_processes_save_their_shards_in_a_bucket_and_one_opens_them(tmp_path, bucket):
+    workdir = "gs://bucket/pod"
     words = "--seeds=0", "train.steps=3"
     for process in start_pod(2, workdir, *words, devices=2, setup=SHARDED):
         finish(process)
     run_toy(tmp_path / "whole", {"train.steps": 3}, seeds=[0])
     np.testing.assert_allclose(parameters(workdir, 0), parameters(tmp_path / "whole", 0), atol=1e-6)
-    if where == "disk":
-        parts = list(workdir.glob("cells/*/seed-0/checkpoints/3/part-*/state"))
-        saved = [arrays.read_tree(part)["state"]["variables"]["params"] for part in parts]
-        assert [params["Dense_1"]["kernel"].shape for params in saved] == [(2, 4)] * 2
 
 
 def test_a_sharded_run_survives_a_kill_and_a_damaged_shard_and_moves_to_other_meshes(tmp_path):
@@ -92,7 +97,9 @@ def test_a_sharded_run_survives_a_kill_and_a_damaged_shard_and_moves_to_other_me
     killed_at(10, 2, devices=2)
     *_, before, last = complete(workdir)
     assert len(complete(workdir)) <= 3
-    part = max(workdir.glob(f"cells/*/seed-0/checkpoints/{last}/part-*"))
+    *_, part = parts = sorted(workdir.glob(f"cells/*/seed-0/checkpoints/{last}/part-*"))
+    saved = [arrays.read_tree(p / "state")["state"]["variables"]["params"] for p in parts]
+    assert [params["Dense_1"]["kernel"].shape for params in saved] == [(2, 4)] * 2
     max((f for f in part.rglob("d/*") if f.is_file()), key=lambda f: f.stat().st_size).write_text(
         ""
     )
@@ -107,11 +114,11 @@ def test_a_hybrid_on_files_of_tokens_trains_alike_sharded_over_two_processes(tmp
     settings = {"task.tokens": f"{tmp_path}/tokens.npy", "task.vocabulary": 512, "train.batch": 4}
     settings |= {"model.remat": True, "train.steps": 18}
     words = ["text", "--preset=smoke", "--arms=hybrid", "--seeds=0", f"--workdir={tmp_path}/pod"]
-    pod = hosts.start_pod(2, [*words, *(f"{k}={v}" for k, v in settings.items())], SHARDED, 2)
-    options = {"preset": "smoke", "arms": "hybrid", "seeds": [0]}
-    want = statelab.run("text", settings, workdir=tmp_path / "whole", **options).rows
+    pod = hosts.start_pod(2, [*words, *(f"{k}={v}" for k, v in settings.items())], SHARDED)
     for process in pod:
         finish(process)
+    options = {"preset": "smoke", "arms": "hybrid", "seeds": [0]}
+    want = statelab.run("text", settings, workdir=tmp_path / "whole", **options).rows
     np.testing.assert_allclose(statelab.report(tmp_path / "pod").rows["value"], want["value"], 1e-5)
     variables = (statelab.load(tmp_path / name, "hybrid").variables for name in ("pod", "whole"))
     chex.assert_trees_all_close(*variables, atol=1e-4)

@@ -106,7 +106,8 @@ def test_a_diverged_seed_is_marked_kept_and_harmless(tmp_path):
     dead = values.index[values["diverged"] == 1]
     assert 0 < len(dead) < 8
     assert list(values["skipped_steps"]) == list(60 * values["diverged"])
-    assert report.diverged == [f"seed {seed} of narrow,n=2" for seed in dead]
+    cause = "at step 1, the output of the model was not finite"
+    assert report.diverged == [f"seed {seed} of narrow,n=2: {cause}" for seed in dead]
     assert [s.seed for s in statelab.status(tmp_path / "all") if s.state == "diverged"] == list(
         dead
     )

@@ -85,6 +85,7 @@ class Program:
     def validate(self, states: State, read: Any, task: Task, recipe: Recipe, count: Array) -> Array:
         """The loss on the first `count` of some examples that nothing else draws."""
         layout, places = self.layout, self._validation_places()
+        count = jnp.minimum(count, VALIDATION_EXAMPLES)
 
         def run(state: State, read: Any, task: Task, count: Array) -> Array:
             keys = layout.own(self.validation_keys(state.seed))

@@ -13,7 +13,6 @@ from statelab.launch.training import processes
 from statelab.launch.training.compilation import CompiledCell
 from statelab.launch.training.logbook import Logbook
 from statelab.launch.training.state import State, loss_curve
-from statelab.launch.training.step import VALIDATION_EXAMPLES
 from statelab.launch.workdir.status import failure
 
 WATCHED_EXAMPLES = 64  # of the validation set, or a batch if that is more
@@ -66,7 +65,7 @@ class Watch:
         tokens = getattr(cell.task_at(step - 1), "tokens_per_example", None)
         pace = (step - since) * cell.recipe.batch * int(tokens or 1) / (self._clock() - began)
         self.read_at, losses = (step, self._clock()), {}
-        count = min(max(WATCHED_EXAMPLES, cell.recipe.batch), VALIDATION_EXAMPLES)
+        count = max(WATCHED_EXAMPLES, cell.recipe.batch)
         due = (step - self.validated) * cell.recipe.batch >= TRAINED_PER_WATCHED * count
         if validating := (due or step == cell.steps) and not stopping:
             self.validated, losses = (
