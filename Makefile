@@ -29,8 +29,9 @@ pod: .venv/.synced
 	$(BIN)/python -m benchmarks.pod $(ARGS)
 
 # Executes copies of the notebooks, beside no earlier runs, and leaves them there with their outputs.
+NOTEBOOKS ?= *
 EXECUTE = rm -rf .notebook_cache && cp -r notebooks .notebook_cache && rm -rf .notebook_cache/runs \
-	&& $(1)/jupyter-execute --inplace .notebook_cache/*.ipynb
+	&& $(1)/jupyter-execute --inplace .notebook_cache/$(NOTEBOOKS).ipynb
 
 notebooks: .venv/.synced
 	$(call EXECUTE,$(BIN))
