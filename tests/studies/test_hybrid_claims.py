@@ -243,7 +243,7 @@ def test_equal_bytes_needs_a_control_that_learned(control, hybrid, want):
 
 def test_a_win_over_a_rival_that_never_learned_is_no_win():
     saved = Path(__file__).parents[2] / "docs/results"
-    found = labels(verdicts("conjunction", pd.read_csv(saved / "conjunction.csv")))
+    found = labels(verdicts("conjunction", pd.read_csv(saved / "conjunction-tracking.csv")))
     assert {found[name] for name in ("E-ii", "E-v", "Witness")} == {"vacuous"}
     walks = labels(verdicts("recall", pd.read_csv(saved / "recall.csv"), ["hops"]))
     assert (walks["Walk buffer"], walks["Walk clauses"]) == ("WIN", "TIE")

@@ -23,18 +23,18 @@ from statelab.tasks.permutations import ORDER
 
 DISSECTED = "hybrid"
 AXES = {"N": "bindings, N", "T": "swaps, T"}
-# The published state size. A β nearer 2, and a long tail of small rates, stop the tracking's drift.
-RECALL_FIRST = {
-    "model.width": 64,
-    "model.head_size": 32,
-    "model.beta_gain": 4.0,
-    "train.optimizer": "soap",
-    "train.steps": 7000,
-    "train.weight_decay": 0.04,
-    "train.decay": 0.54,
-    "train.decay_power": 3.0,
-    "eval.loads": (*claims.LOADS, 120),
-    "eval.far": (claims.FAR,),
+# Half the cost, and enough for `hybrid`. A pure state then never learns to recall.
+TRACKING_FIRST = {
+    "model.width": 48,
+    "model.head_size": 16,
+    "model.beta_gain": 1.0,
+    "train.optimizer": "muon",
+    "train.steps": 4400,
+    "train.weight_decay": 0.1,
+    "train.decay": 0.25,
+    "train.decay_power": 1.0,
+    "eval.loads": claims.LOADS,
+    "eval.far": (),
 }
 
 
@@ -98,7 +98,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
     arm_meanings = ARM_MEANINGS
     settings_help = SETTINGS
     claims = claims.CLAIMS
-    variant = ("train.first", "recall", RECALL_FIRST)
+    variant = ("train.first", "tracking", TRACKING_FIRST)
     also_published = types.MappingProxyType({"train.steps": [240_000], "train.warmup": [7200]})
 
     def config(self, preset: str) -> ConfigDict:
@@ -118,10 +118,16 @@ class ConjunctionStudy(sequence.SequenceStudy):
         config.model.update(sequence.COMPUTING)
         if preset != "paper":
             config.task.update(least_T=0, loads=(64,), padded_to=0)
-            config.model.update(width=48, head_size=16, attention_heads=2, rotary=False)
-            config.train.update(sequence.quick_training(preset, batch=32, steps=4400, lr=6e-3))
+            config.model.update(width=64, attention_heads=2, rotary=False)
+            config.train.update(sequence.quick_training(preset, batch=32, steps=7000, lr=6e-3))
             config.train.update(answer_weight=0.1, smoothing=0.2, next_token=False)
             config.train.update(weight_decay=0.1, decay=0.25)
+        if preset == "cpu":
+            # A β nearer 2, and a long tail of small rates, stop the tracking's drift.
+            config.model.beta_gain = 4.0
+            config.train.update(first="recall", optimizer="soap", weight_decay=0.04)
+            config.train.update(decay=0.54, decay_power=3.0)
+            config.eval.update(loads=(*claims.LOADS, 120), far=(claims.FAR,))
         if preset == "smoke":
             config.drop_repeated_layers = True
             config.task.update(T=3, loads=(2,))

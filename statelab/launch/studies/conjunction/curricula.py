@@ -23,7 +23,7 @@ def tracking_first(task: Conjunction) -> Stages:
 
 
 def recall_first(task: Conjunction) -> Stages:
-    """Slower, but a pure state that has first learned to track never learns to recall too."""
+    """Slower, but fair: a pure state that first learns to track never learns to recall too."""
     short, medium = _smaller(task, 8, 4), _smaller(task, 40, 8)
     recall = dataclasses.replace(short, answer_weight=0.0)
     return [
