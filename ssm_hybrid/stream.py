@@ -152,8 +152,8 @@ def _widened(held: Array, wanted: jax.ShapeDtypeStruct) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)
 def _feed(model: Backbone, every: bool, variables: Any, tokens: Array, states: States) -> Any:
-    logits, states = model.apply(variables, tokens, states, keep=None if every else 1)
-    return logits, logits[:, -1], states
+    logits, after = model.apply(variables, tokens, states, keep=None if every else 1)
+    return logits, logits[:, -1], after
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=8)

@@ -23,7 +23,7 @@ from statelab.tasks.permutations import ORDER
 
 DISSECTED = "hybrid"
 AXES = {"N": "bindings, N", "T": "swaps, T"}
-# Half the cost, and enough for `hybrid`. A pure state then never learns to recall.
+# Cheaper, and enough for `hybrid`. A pure state then never learns to recall.
 TRACKING_FIRST = {
     "model.width": 48,
     "model.head_size": 16,
