@@ -28,8 +28,8 @@ results: .venv/.synced
 pod: .venv/.synced
 	$(BIN)/python -m benchmarks.pod $(ARGS)
 
-# Executes copies of the notebooks, beside no earlier runs, and leaves them there with their outputs.
 NOTEBOOKS ?= *
+# Executes copies of the notebooks, beside no earlier runs, and leaves them there with their outputs.
 EXECUTE = rm -rf .notebook_cache && cp -r notebooks .notebook_cache && rm -rf .notebook_cache/runs \
 	&& $(1)/jupyter-execute --inplace .notebook_cache/$(NOTEBOOKS).ipynb
 

@@ -68,10 +68,8 @@ class Watch:
         count = max(WATCHED_EXAMPLES, cell.recipe.batch)
         due = (step - self.validated) * cell.recipe.batch >= TRAINED_PER_WATCHED * count
         if validating := (due or step == cell.steps) and not stopping:
-            self.validated, losses = (
-                step,
-                cell.lanes.to_host(cell.validate(states, count), self.books),
-            )
+            losses = cell.lanes.to_host(cell.validate(states, count), self.books)
+            self.validated = step
         for lane, book in self.books.items():
             if lane not in self.faults:
                 readings: dict[str, Any] = {
