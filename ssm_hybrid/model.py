@@ -139,6 +139,10 @@ class Backbone(nn.Module):
         self.sow("intermediates", "block", x)
         return x, state
 
+    @nn.nowrap
+    def mlp_width(self, layer: int) -> int:
+        return self.mlp_ratio * self.width
+
     @property
     def _narrow(self) -> DTypeLike | None:
         """None leaves float64 weights their precision."""
@@ -159,5 +163,5 @@ class Backbone(nn.Module):
 
     def _mlp(self, x: Array, layer: int) -> Array:
         bias = self.norm == "layer"
-        hidden = linear(x, self.mlp_ratio * self.width, f"mlp_in{layer}", bias)
+        hidden = linear(x, self.mlp_width(layer), f"mlp_in{layer}", bias)
         return linear(gelu(hidden), self.width, f"mlp_out{layer}", bias)

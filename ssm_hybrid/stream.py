@@ -50,7 +50,7 @@ class Stream:
             or tokens.max() >= self.model.vocabulary
         ):
             raise ValueError(f"tokens must be integers from 0 to {self.model.vocabulary - 1}")
-        self._reserve(tokens.shape[1])
+        self.reserve(tokens.shape[1])
         outputs, done = [], 0
         for size in (self.block, min(self.block, SMALL_BLOCK), 1):
             while done + size <= tokens.shape[1]:
@@ -73,7 +73,7 @@ class Stream:
             raise ValueError(
                 f"count must be positive and temperature not negative: {count}, {temperature}"
             )
-        self._reserve(count)
+        self.reserve(count)
         drawn = []
         for first in range(0, count, self.block):
             size = min(self.block, count - first)
@@ -128,7 +128,8 @@ class Stream:
             described.encode() + serialization.to_bytes(self.variables)
         ).hexdigest()
 
-    def _reserve(self, count: int) -> None:
+    def reserve(self, count: int) -> None:
+        """Make room in any global cache for this many more tokens."""
         if (needed := self.position + count) > MAX_TOKENS:
             raise ValueError(f"a stream holds at most {MAX_TOKENS:,} tokens, not {needed:,}")
         if needed > self.room:

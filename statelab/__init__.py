@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from statelab.launch.analysis.claims import Claim, Vacuous, Verdict, by_seed, median
     from statelab.launch.analysis.report import Report
     from statelab.launch.analysis.results import Figure
+    from statelab.launch.comparing import compare
     from statelab.launch.loading import load
     from statelab.launch.recipe import Recipe
     from statelab.launch.reporting import report
@@ -33,6 +34,7 @@ __all__ = [
     "Vacuous",
     "Verdict",
     "by_seed",
+    "compare",
     "load",
     "median",
     "report",
@@ -46,6 +48,7 @@ _HOMES = {
     "analysis.claims": ("Claim", "Vacuous", "Verdict", "by_seed", "median"),
     "analysis.report": ("Report",),
     "analysis.results": ("Figure",),
+    "comparing": ("compare",),
     "loading": ("load",),
     "recipe": ("Recipe",),
     "reporting": ("report",),

@@ -114,7 +114,24 @@ def status(workdir: str) -> None:
         note(f"Seed {failed.seed} of {failed.cell}: {failed.failure}")
 
 
-for command in (listing, launch, access, collisions, export, fit):
+def _python_file(context: click.Context, _: click.Parameter, file: str) -> str:
+    if not (context.resilient_parsing or file.endswith(".py")):
+        raise InputError(f"{file} is not a .py file; for baselines alone: statelab run compare")
+    return file
+
+
+compare = click.Command(
+    "compare",
+    callback=run.callback,
+    params=[click.Argument(["study"], metavar="FILE.py", callback=_python_file), *run.params[1:]],
+    short_help="Set your mixers beside baselines, and print the table.",
+    help="""Train the mixers of FILE.py beside baselines of equal size, and print the table.
+
+    The file defines MIXERS = {"name": a mixer, or a list with one for each layer}.
+    `statelab list compare` shows the baselines and settings. Run it again to resume.""",
+)
+
+for command in (compare, listing, launch, access, collisions, export, fit):
     statelab.add_command(command)
 
 

@@ -23,6 +23,10 @@ _OPTIONS = (
     click.option("--workdir", metavar="DIR", help="Where results go; a new folder under runs/."),
     click.option("--seeds", multiple=True, metavar="0-4|7,9", help="Seeds for every arm."),
     click.option("--arms", multiple=True, metavar="A,B", help="Run only these arms."),
+    click.option("--with", "extra_arms", multiple=True, metavar="A,B", help="Add optional arms."),
+    click.option(
+        "--suites", multiple=True, metavar="A,B", help="Of a comparison: tracking, recall, text."
+    ),
     click.option(
         "--sweep", multiple=True, metavar="KEY=A,B", help="An axis of a grid; repeatable."
     ),
@@ -40,10 +44,15 @@ _OPTIONS = (
 def request_of(options: dict[str, Any]) -> Request:
     """It takes its own out of a command's parsed options."""
     options = {field.name: options.pop(field.name) for field in dataclasses.fields(Request)}
-    arms = [arm.strip() for text in options["arms"] for arm in words.items(text)]
+
+    def names(option: str) -> list[str]:
+        return [name.strip() for text in options[option] for name in words.items(text)]
+
     parsed: dict[str, Any] = {
         "seeds": [seed for text in options["seeds"] for seed in parse_seeds(text)] or None,
-        "arms": arms or None,
+        "arms": names("arms") or None,
+        "extra_arms": names("extra_arms"),
+        "suites": names("suites") or None,
         "overrides": words.assignments(options["overrides"]),
         "sweep": words.axes(options["sweep"]),
     }

@@ -158,6 +158,8 @@ def access_of_arms(workdirs: Sequence[Workdir], study: Study | None) -> dict[str
 
 def _departures(study: Study, workdirs: Sequence[Workdir]) -> list[str]:
     """Each way in which the runs differ from the `paper` preset."""
+    if not study.has_paper:
+        return []
     paper = preset_settings(study, "paper")
     cells = study.cells(config_for(study, "paper", paper))
     registered = {cell.arm: len(cell.seeds) for cell in cells if not cell.optional}

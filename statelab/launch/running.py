@@ -16,6 +16,7 @@ from statelab.launch.analysis.report import Report
 from statelab.launch.claiming import claim, this_run
 from statelab.launch.errors import InputError
 from statelab.launch.planning.inheritance import plan_to_run
+from statelab.launch.planning.mixers import require_sound_mixers
 from statelab.launch.planning.plan import Job, Plan
 from statelab.launch.planning.request import Request
 from statelab.launch.planning.seeds import MAX_SEEDS, parse_seeds
@@ -50,6 +51,8 @@ def run(
     config: str | Path | None = None,
     group: int | None = None,
     source: epath.PathLike | None = None,
+    extra_arms: Iterable[str] | str = (),
+    suites: Iterable[str] | str | None = None,
 ) -> Report | None:
     """Train, measure and judge a study, as `statelab run` does. Calling it again resumes.
 
@@ -64,6 +67,8 @@ def run(
         config: a Python file that defines `configure(config)`, `SWEEP`, or both.
         group: the most seeds that a device trains at once.
         source: a workdir whose trained seeds to start from, as `--from` is.
+        extra_arms: optional arms to add, as `--with` does.
+        suites: of a comparison, by default all.
 
     Returns:
         The report. Of several processes, only the first gets it.
@@ -88,6 +93,8 @@ def run(
         config=str(config) if config else None,
         group=group,
         source=str(source) if source else None,
+        extra_arms=list(_each(extra_arms)),
+        suites=None if suites is None else list(_each(suites)),
     )
     return execute(request, study=study if isinstance(study, Study) else None)
 
@@ -114,6 +121,8 @@ def execute(
         processes.in_lockstep(),  # so the others wait for the report, however long it takes
     ):
         available = devices.memory_per_device()
+        with monitor.timing("compiling"):
+            require_sound_mixers(job.cell.model for job in plan.jobs)
         for job in plan.jobs:
             require_room(job, preset, available, jax.device_count())
             plan.study.rehearse(job.cell, job.config)

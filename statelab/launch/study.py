@@ -31,6 +31,7 @@ from statelab.tasks.base import Task, in_split
 
 if TYPE_CHECKING:
     from statelab.launch.analysis.results import Figure, Results
+    from statelab.launch.analysis.summary import Summary
 
 Row = dict[str, Any]
 """One measurement: its `metric`, a numeric `value`, and any conditions, such as `h`."""
@@ -226,14 +227,21 @@ class Study(abc.ABC):
     # Values that the paper also ran, beside those of the `paper` preset.
     also_published: Mapping[str, Sequence[Any]] = types.MappingProxyType({})
     data_keys: Sequence[str] = ()  # settings that may name a file or folder, which a launch ships
+    has_paper = True  # whether the `paper` preset is a protocol, from which a run may depart
+    after_edit = ""  # advice for when a run is refused because an arm has changed
 
     @abc.abstractmethod
     def config(self, preset: str) -> ConfigDict:
         """The settings of `smoke`, `cpu` or `paper`.
 
         Keys under `train` and `model` are hyperparameters: where a sweep varies them, the report
-        picks the best on validation data. Other keys are conditions, and are judged apart.
+        picks the best on validation data. Other keys are conditions, and are judged apart. So is
+        any key that changes the steps, the batch or the number of parameters.
         """
+
+    def searched(self, preset: str) -> Mapping[str, Sequence[Any]]:
+        """The values that are swept for each of these keys, unless the user gives the key."""
+        return {}
 
     def derived(self, preset: str) -> Mapping[str, Callable[[ConfigDict], Any]]:
         """Keys whose default follows other settings. They are worked out in order, unless given."""
@@ -261,6 +269,12 @@ class Study(abc.ABC):
     @abc.abstractmethod
     def measure(self, trained: Trained) -> Iterable[Row]:
         """The result rows of one seed."""
+
+    def summary(self, results: "Results") -> "Summary":
+        """The report's table, given the results at the swept values that were picked."""
+        from statelab.launch.analysis.summary import arms_by_metrics
+
+        return arms_by_metrics(results)
 
     def figures(self, results: "Results") -> Iterable["Figure"]:
         return ()

@@ -7,9 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+GAP = 3  # between a table's columns
 
 
 def visible(text: str) -> str:
@@ -37,6 +40,21 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         stdout.print(_table(header, rows))
     else:
         _unbounded(sys.stdout).print(_table(header, rows))
+
+
+def print_wide_table(header: Sequence[str], rows: Sequence[Sequence[str]], keys: int) -> None:
+    """In as many parts as a terminal needs, each with the first `keys` columns."""
+    columns, room = list(zip(header, *rows, strict=True)), stdout.width + GAP
+    parts: list[list[Sequence[str]]] = [[*columns[:keys]]]
+    for column in columns[keys:]:
+        width = sum(GAP + max(map(cell_len, cells)) for cells in (*parts[-1], column))
+        if stdout.is_terminal and width > room and len(parts[-1]) > keys:
+            parts.append([*columns[:keys]])
+        parts[-1].append(column)
+    for part in parts:
+        names, *cells = zip(*part, strict=True)
+        print_table(names, cells)
+        stdout.print()
 
 
 def plain_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -136,11 +136,13 @@ def judge(claim: Claim, rows: pd.DataFrame, apart: Sequence[str] = ()) -> Iterat
         }
 
 
-def split(rows: pd.DataFrame, columns: Sequence[str]) -> Iterator[tuple[dict, pd.DataFrame]]:
+def split(
+    rows: pd.DataFrame, columns: Sequence[str], sort: bool = True
+) -> Iterator[tuple[dict, pd.DataFrame]]:
     if rows.empty:
         return
     if columns:
-        for values, part in rows.groupby(list(columns), dropna=False):
+        for values, part in rows.groupby(list(columns), dropna=False, sort=sort):
             yield dict(zip(columns, (None if pd.isna(v) else v for v in values), strict=True)), part
     else:
         yield {}, rows

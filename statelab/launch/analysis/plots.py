@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import io
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -23,6 +24,8 @@ _STYLE: Any = {
     "legend.fontsize": 9,
     "legend.handlelength": 3,
     "text.parse_math": False,  # an arm's name may hold dollar signs
+    "pdf.fonttype": 42,  # publishers refuse Type 3
+    "svg.hashsalt": "statelab",
 }
 _PAIRS = matplotlib.color_sequences["tab20"]
 _COLOURS = [*_PAIRS[::2], *_PAIRS[1::2]]
@@ -77,6 +80,20 @@ def canvas(
 ) -> tuple[matplotlib.figure.Figure, list[Axes]]:
     drawing = matplotlib.figure.Figure(figsize=(width, height), layout="constrained")
     return drawing, list(drawing.subplots(1, columns, squeeze=False)[0])
+
+
+def rendered(drawing: matplotlib.figure.Figure) -> dict[str, bytes]:
+    """By suffix. The files have no dates, so that the same results give the same bytes."""
+    files = {}
+    for suffix, metadata in {
+        "png": {},
+        "pdf": {"CreationDate": None},
+        "svg": {"Date": None},
+    }.items():
+        drawing.savefig(file := io.BytesIO(), format=suffix, dpi=120, metadata=metadata)
+        drawing.set_layout_engine("none")  # the first layout serves the rest
+        files[suffix] = file.getvalue()
+    return files
 
 
 class _RoundNumbers(ticker.LogLocator):

@@ -1,4 +1,4 @@
-"""Writes results.csv, verdict.json and a self-contained report.html."""
+"""Writes results.csv, the summary, verdict.json, the figures and a self-contained report.html."""
 
 import base64
 import collections
@@ -15,9 +15,11 @@ from etils import epath
 
 from statelab.data.files import to_json, write_file, write_json
 from statelab.launch.analysis.claims import Claim, judge, select, split
-from statelab.launch.analysis.plots import drawing_arms, loss_figures
-from statelab.launch.analysis.results import Figure, Results, pick_best
-from statelab.launch.terminal import note, print_table, stdout
+from statelab.launch.analysis.plots import drawing_arms, loss_figures, rendered
+from statelab.launch.analysis.results import Figure, Results
+from statelab.launch.analysis.selection import pick_best, search_figures
+from statelab.launch.analysis.summary import Summary
+from statelab.launch.terminal import note, print_table, print_wide_table, stdout
 from statelab.launch.workdir.status import FAILED, failure
 from statelab.launch.workdir.store import describe, folder_name
 
@@ -39,6 +41,8 @@ class Described(Protocol):
     claims: Sequence[Claim]
     compared: Sequence[str]
 
+    def summary(self, results: Results) -> Summary: ...
+
     def figures(self, results: Results) -> Iterable[Figure]: ...
 
 
@@ -49,6 +53,7 @@ class Report:
     Args:
         path: of report.html.
         rows: a DataFrame, as in results.csv.
+        table: of arms by metrics, as it is printed. `summary` has it as a DataFrame.
         figures: each PNG by its name, as in the folder `figures`.
         opening: sentences on the task, the arms and what this run found.
         verdicts: a dict for each claim, with its `claim`, `verdict`, `outcome` and `detail`.
@@ -67,6 +72,7 @@ class Report:
 
     path: epath.Path
     rows: pd.DataFrame = dataclasses.field(repr=False)
+    table: Summary = dataclasses.field(repr=False)
     figures: dict[str, bytes] = dataclasses.field(repr=False)
     opening: list[str] = dataclasses.field(repr=False)
     body: str = dataclasses.field(repr=False)  # of report.html
@@ -77,8 +83,15 @@ class Report:
     origins: list[str] = dataclasses.field(repr=False)
     pending: int
 
+    @property
+    def summary(self) -> pd.DataFrame:
+        return self.table.frame()
+
     def print(self) -> None:
         stdout.print("\n\n".join(self.opening) + "\n")
+        if self.table.records:
+            print_wide_table(self.table.header, self.table.rows, len(self.table.keys))
+            stdout.print(self.table.caption + "\n")
         if self.verdicts:
             print_table(
                 ["Claim", "Outcome", "Measured", "Published"],
@@ -101,11 +114,11 @@ class _Image(NamedTuple):
     name: str
     title: str
     caption: str
-    png: bytes
+    files: dict[str, bytes]  # by suffix
 
     @property
     def encoded(self) -> str:
-        return base64.b64encode(self.png).decode()
+        return base64.b64encode(self.files["png"]).decode()
 
 
 def build_report(
@@ -126,6 +139,10 @@ def build_report(
         )
     write_file(folder / "results.csv", table.encode())
     best, selection = pick_best(results)
+    summary = study.summary(best)
+    texts = {"csv": _csv(summary.frame()), "md": summary.markdown(), "tex": summary.latex()}
+    for suffix, text in texts.items():
+        write_file(folder / f"summary.{suffix}", text.encode())
     apart = [*best.conditions, *best.varied]
     verdicts = [verdict for claim in study.claims for verdict in judge(claim, best.rows, apart)]
     verdicts.sort(key=lambda verdict: verdict["outcome"] in _UNJUDGED)
@@ -150,17 +167,26 @@ def build_report(
 
     with drawing_arms([*study.arm_meanings, *results.rows["arm"]]):
         images = [*_images(best, study.figures, study.compared), *_images(best, loss_figures, ())]
-    figures = {image.name: image.png for image in images}
-    for name, png in figures.items():
-        write_file(folder / "figures" / f"{name}.png", png)
+        searches = dataclasses.replace(results, tuned=best.tuned)
+        images += _images(searches, search_figures, best.tuned)
+    for image in images:
+        for suffix, content in image.files.items():
+            write_file(folder / "figures" / f"{image.name}.{suffix}", content)
+    figures = {image.name: image.files["png"] for image in images}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     opening = list(_opening(study, results.rows["arm"].unique(), verdicts))
     body = templates.get_template("report.html.jinja").render(
-        opening=opening, images=images, access=access, titled=titled, outcome=outcome, **findings
+        opening=opening,
+        summary=summary,
+        images=images,
+        access=access,
+        titled=titled,
+        outcome=outcome,
+        **findings,
     )
     page = templates.get_template("page.html.jinja").render(title=opening[0], body=body)
     write_file(folder / "report.html", page.encode())
-    return Report(folder / "report.html", rows, figures, opening, body, **findings)
+    return Report(folder / "report.html", rows, summary, figures, opening, body, **findings)
 
 
 def _opening(study: Described, arms: Iterable[str], verdicts: Sequence[dict]) -> Iterator[str]:
@@ -202,10 +228,8 @@ def _images(results: Results, draw: Draw, compared: Sequence[str]) -> Iterator[_
     for where, rows in split(results.finished, apart):
         part = results.where(rows[["arm", "seed", *cell]].drop_duplicates())
         for name, caption, drawing in draw(part):
-            png = io.BytesIO()
-            drawing.savefig(png, format="png", dpi=120)
             title = describe(name, where).replace(",", ", ")
-            yield _Image(folder_name(name, where), title, caption, png.getvalue())
+            yield _Image(folder_name(name, where), title, caption, rendered(drawing))
 
 
 def _rows_by_seed(table: str) -> collections.Counter:

@@ -1,4 +1,4 @@
-"""The results of one or more workdirs as tidy tables, and the choice among swept values."""
+"""The results of one or more workdirs as tidy tables."""
 
 import dataclasses
 import functools
@@ -10,12 +10,11 @@ import numpy as np
 import pandas as pd
 
 from statelab.data.files import in_parallel
-from statelab.launch.analysis.claims import UNFINISHED, median, select, split
+from statelab.launch.analysis.claims import UNFINISHED
 from statelab.launch.errors import InputError
 from statelab.launch.workdir import seals
 from statelab.launch.workdir.store import (
     Entry,
-    Manifest,
     Workdir,
     describe,
     each_seed,
@@ -24,6 +23,7 @@ from statelab.launch.workdir.store import (
 )
 
 HYPERPARAMETERS = ("train.", "model.")
+BUDGETS = ("steps", "batch", "width", "layers")
 
 
 class Figure(NamedTuple):
@@ -72,7 +72,7 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
     differing = {
         key for c in configs for key in c | configs[0] if c.get(key) != configs[0].get(key)
     }
-    rows, losses, predictions, stages = (list[dict]() for _ in range(4))
+    rows, losses, predictions, stages, traits = (list[dict]() for _ in range(5))
     seen: dict[str, Workdir] = {}
     conditions: dict[str, Any] = {}
     varied: dict[str, Any] = {}
@@ -82,6 +82,7 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
         for (entry, seed), result in zip(slots, found, strict=True):
             config = manifest.config | entry.point
             settings = {key: config.get(key) for key in sorted(swept | differing)}
+            traits.append(_traits(entry, settings, result))
             settings = without_conditions(settings, entry.conditions)
             conditions, varied = conditions | entry.conditions, varied | settings
             columns = {
@@ -108,7 +109,7 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
         _table(stages, [*keys, "step"]),
         list(conditions),
         list(varied),
-        _hyperparameters(manifests, list(varied)),
+        _hyperparameters(pd.DataFrame(traits), list(varied)),
     )
 
 
@@ -118,22 +119,39 @@ def _read_seed(workdir: Workdir, slot: tuple[Entry, int]) -> dict[str, Any] | No
     return result | {"prediction": result["sealed"] and seals.unseal(folder / "seal.json")}
 
 
-def _hyperparameters(manifests: Sequence[Manifest], varied: Sequence[str]) -> list[str]:
-    """Not a key that changes the task, as a loss weight does: its losses cannot be compared."""
+def _hyperparameters(cells: pd.DataFrame, varied: Sequence[str]) -> list[str]:
+    """Not a key that changes the task, as a loss weight does: its losses cannot be compared.
+
+    Nor one of budget or size, where more would always win, unless it only follows the conditions.
+    """
     keys = [key for key in varied if key.startswith(HYPERPARAMETERS)]
-    cells = pd.DataFrame(
-        {key: repr((m.config | entry.point).get(key)) for key in varied}
-        | {"arm": describe(entry.arm, entry.conditions)}
-        | {"task": repr([item for item in entry.definition.items() if item[0].startswith("task")])}
-        for m in manifests
-        for entry in m.cells
-    )
-    rivals = ["arm", *(key for key in varied if key not in keys)]
+    conditions = ["conditions", *(key for key in varied if key not in keys)]
+    rivals = ["arm", *conditions]
 
     def varies(key: str, within: list[str]) -> bool:
         return cells.groupby(within)[key].nunique().max() > 1
 
-    return [key for key in keys if varies(key, [*rivals, "task"]) or not varies(key, rivals)]
+    def buys_more(key: str) -> bool:
+        if key.rpartition(".")[2] in BUDGETS:
+            return varies(key, conditions)
+        others = [*rivals, *(other for other in keys if other != key)]
+        return varies("budget", others) or varies("parameters", others)
+
+    alike = [key for key in keys if varies(key, [*rivals, "task"]) or not varies(key, rivals)]
+    return [key for key in alike if not buys_more(key)]
+
+
+def _traits(entry: Entry, settings: dict[str, Any], result: dict | None) -> dict[str, Any]:
+    sizes = (
+        row["value"] for row in (result or {}).get("rows", ()) if row["metric"] == "parameters"
+    )
+    return {key: repr(value) for key, value in settings.items()} | {
+        "arm": entry.arm,
+        "conditions": describe("", entry.conditions),
+        "task": repr([item for item in entry.definition.items() if item[0].startswith("task")]),
+        "budget": repr([entry.steps, entry.definition.get("recipe.batch")]),
+        "parameters": next(sizes, None),
+    }
 
 
 def _table(records: list[dict], first: list[str]) -> pd.DataFrame:
@@ -142,34 +160,3 @@ def _table(records: list[dict], first: list[str]) -> pd.DataFrame:
     # A condition such as h is absent from some rows, and should stay an integer in the rest.
     gappy = [c for c in columns if c not in first and pd.api.types.is_float_dtype(table[c])]
     return table.assign(**{column: table[column].convert_dtypes() for column in gappy})
-
-
-def pick_best(results: Results) -> tuple[Results, list[str]]:
-    """For each arm and condition, the hyperparameters with the lowest median validation loss.
-
-    If some arm is not trained, there is nothing to pick on, and they are judged apart.
-    """
-    tuned, finished = list(results.tuned), results.finished
-    if not tuned or set(finished["arm"]) - set(select(finished, metric="validation_loss")["arm"]):
-        return results, []
-    fixed = ["arm", *results.conditions, *(key for key in results.varied if key not in tuned)]
-    chosen, notes = [], []
-    for where, part in split(results.rows, fixed):
-        scores = [(_validation_loss(rows), values) for values, rows in split(part, tuned)]
-        loss, values = min(scores, key=lambda score: score[0])
-        chosen.append(where | values)
-        if len(scores) > 1 and loss > -np.inf:
-            arm = where.pop("arm")
-            notes.append(
-                f"{describe(arm, where)}: {describe('', values)[1:]}, the best of {len(scores)} "
-                f"on validation data (median loss {loss:.3g})"
-            )
-    kinds = results.rows.dtypes[fixed + tuned].to_dict()
-    best = results.where(pd.DataFrame(chosen).astype(kinds))
-    return dataclasses.replace(best, varied=[k for k in results.varied if k not in tuned]), notes
-
-
-def _validation_loss(rows: pd.DataFrame) -> float:
-    if len(select(rows, metric=UNFINISHED)):
-        return -np.inf  # an unfinished candidate is kept, which leaves the claims incomplete
-    return median(select(rows, metric="validation_loss")["value"], dead=np.inf)

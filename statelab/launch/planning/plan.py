@@ -75,7 +75,8 @@ def make_plan(
             key for key in (parents[0].point if parents else ()) if key not in (standing or {})
         ]
         inherited = {key: [entry.point[key] for entry in parents] for key in swept if key in preset}
-        settings, axes, given = _resolve(request, preset, inherited, project)
+        searched = {k: list(v) for k, v in study.searched(request.preset).items() if not parents}
+        settings, axes, given = _resolve(request, preset, searched | inherited, project)
         derived = _rules_in_force(study.derived(request.preset), preset)
         rules = {key: rule for key, rule in derived.items() if key not in given}
         usual = _derive(rules, preset | settings)
@@ -87,7 +88,10 @@ def make_plan(
         _require_effect(study, jobs, given, preset)
     jobs = _chosen([_with_parent(job, parents, inherited, seeds) for job in jobs], request)
     changed = {k: v for k, v in settings.items() if k in given and (v != preset[k] or k in derived)}
-    changed |= dict.fromkeys(axes, "sweep") | ({"seeds": request.seed_words} if seeds else {})
+    # A search that the study does anyway is not in the name, and a value in its place is.
+    changed |= {key: settings[key] for key in searched if key in settings}
+    changed |= {key: "sweep" for key in axes if axes[key] != searched.get(key)}
+    changed |= {"seeds": request.seed_words} if seeds else {}
     changed |= {"from": Path(request.source).name} if request.source else {}
     workdir = request.workdir or f"runs/{folder_name(f'{study.name}-{request.preset}', changed)}"
     return Plan(request, study, project, settings | usual, jobs, workdir, given, from_object)
@@ -117,12 +121,25 @@ def _with_parent(
 
 
 def _chosen(jobs: list[Job], request: Request) -> list[Job]:
-    if request.arms is not None:
-        for arm in request.arms or [""]:
-            require_known("arm", arm, dict.fromkeys(job.cell.arm for job in jobs))
-        jobs = [job for job in jobs if job.cell.arm in request.arms]
-    else:
-        jobs = [job for job in jobs if (job.parent if request.source else not job.cell.optional)]
+    arms = dict.fromkeys(job.cell.arm for job in jobs)
+    for arm in [*(() if request.arms is None else request.arms or [""]), *request.extra_arms]:
+        require_known("arm", arm, arms)
+    if request.suites is not None:
+        # A cell that trains nothing belongs to every suite.
+        suites = {job.cell.conditions.get("suite") for job in jobs if job.cell.recipe} - {None}
+        if not suites:
+            raise InputError(f"{request.study} has no suites to pick among")
+        for suite in request.suites or [""]:
+            require_known("suite", suite, sorted(map(str, suites)))
+        left_out = suites - {*request.suites}
+        jobs = [job for job in jobs if job.cell.conditions.get("suite") not in left_out]
+
+    def wanted(job: Job) -> bool:
+        if request.arms is not None:
+            return job.cell.arm in request.arms
+        return bool(job.parent) if request.source else not job.cell.optional
+
+    jobs = [job for job in jobs if wanted(job) or job.cell.arm in request.extra_arms]
     if request.source and not any(job.parent for job in jobs):
         raise InputError(f"{request.source} has none of the cells that this run asks for")
     return jobs

@@ -22,6 +22,8 @@ class Request:
     config: str | None = None  # the path of a Python file
     group: int | None = None  # the most seeds that one device trains at once
     source: str | None = None  # a workdir whose trained seeds to start from
+    extra_arms: Sequence[str] = ()  # beside the default ones
+    suites: Sequence[str] | None = None
 
     @property
     def seed_words(self) -> str:
@@ -35,6 +37,8 @@ class Request:
             "workdir": self.workdir,
             "seeds": self.seed_words,
             "arms": _listed(self.arms or ()),
+            "with": _listed(self.extra_arms),
+            "suites": _listed(self.suites or ()),
             "config": self.config,
             "group": self.group,
             "from": self.source,

@@ -84,6 +84,7 @@ class Comparison:
         path, what = self.workdir.path, "; ".join(found[:3])
         return InputError(
             f"{self.saved.name} in {path} was {verb} by other code or data ({what}). "
+            + self.plan.study.after_edit * (not reusable)
             + remedy(self.plan, self.workdir, reusable)
         )
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from statelab.launch.study import Study
 
 _SUMMARIES = {
+    "compare": "Mixers of equal size on tracking, recall and text; `statelab compare` adds yours",
     "ncr": "Following a link h times in O(log h) steps, at depths never trained on",
     "ncr-cost": "Read time against depth for the same arms, out to h = 2^20 + 5",
     "ncr-bank": "Three relations over one entity set, with chains and a wrong-relation control",
@@ -40,12 +41,16 @@ def studies() -> dict[str, str]:
 
 
 def find_study(name: str, project: Project | None = None) -> "Study":
-    """A built-in study by name, or the STUDY of a Python file."""
+    """A built-in study by name, the STUDY of a Python file, or a comparison of its MIXERS."""
     if not name.endswith(".py"):
         require_known("study", name, _SUMMARIES)
         dotted = re.sub("^(ncr|gating)-", r"\1.", name).replace("-", "_")
         return importlib.import_module(f"{__name__}.{dotted}").STUDY
     module = (project or Project()).run(name)
+    if hasattr(module, "MIXERS") and not hasattr(module, "STUDY"):
+        return importlib.import_module(f"{__name__}.compare").Comparison(module.MIXERS)
     if isinstance(getattr(module, "STUDY", type), type):
-        raise InputError(f"{name} must define STUDY, an instance of a statelab.Study")
+        raise InputError(
+            f"{name} must define STUDY, an instance of a statelab.Study, or MIXERS to compare"
+        )
     return module.STUDY

@@ -26,7 +26,7 @@ PERIOD = 4  # the hybrid's last layer of each four is attention
 ARMS = ("state", "hybrid", "attention")
 
 
-def _metric(rows: pd.DataFrame) -> str:
+def metric_of(rows: pd.DataFrame) -> str:
     """Tokens without their tokenizer have no known bytes."""
     known = set(rows["metric"])
     return (
@@ -37,7 +37,7 @@ def _metric(rows: pd.DataFrame) -> str:
 
 
 def ranking(rows: pd.DataFrame) -> Verdict:
-    bits = {arm: by_seed(rows, arm, _metric(rows)) for arm in ARMS}
+    bits = {arm: by_seed(rows, arm, metric_of(rows)) for arm in ARMS}
     if any(values.isna().any() for values in bits.values()):
         raise Vacuous("a seed diverged")
     best, second, _ = sorted(bits, key=lambda arm: bits[arm].mean())
@@ -52,31 +52,51 @@ ARM_MEANINGS = {
     "hybrid": "one attention layer in four",
     "attention": "attention layers alone",
 }
-SETTINGS = sequence.SETTINGS | {
-    "task.path": Setting("A file or folder of text; by default, Python's standard library"),
-    "task.tfds": Setting("Or a TFDS dataset's name or folder"),
-    "task.field": Setting(
-        "That dataset's feature that holds the text", needs=("task.tfds", lambda c: c.task.tfds)
-    ),
-    "task.tokens": Setting("Or a .npy or .bin file of tokens, or a folder of them"),
-    "task.tokenizer": Setting("A Hugging Face tokenizer's name or file; by default, bytes"),
-    "task.vocabulary": Setting("By default 256, or the tokenizer's", 1, 2**24),
-    "task.context": Setting("Tokens in a window", 1, sequence.MOST_TOKENS),
-    "model.layers": Setting(
-        "A multiple of 4",
-        1,
-        256,
-        needs=("drop_repeated_layers=false", lambda c: not c.get("drop_repeated_layers")),
-    ),
-    "model.heads": Setting("Heads of each layer", 1, 1024),
-    "model.head_size": Setting(
-        "Channels of a delta-rule head; 0 matches attention's size", 0, 4096
-    ),
-    "model.mlp_ratio": Setting("The MLP's hidden units for each channel", 1, 64),
-    "eval.windows": Setting(
-        "Held-out windows on which a seed is measured", 1, sequence.MOST_EXAMPLES
-    ),
+SOURCE = {
+    "path": "",
+    "tfds": "",
+    "field": "text",
+    "tokens": "",
+    "tokenizer": "",
+    "vocabulary": BYTES,
 }
+DATA_FIELDS = ("path", "tfds", "tokens", "tokenizer")
+
+
+def source_settings(section: str) -> dict[str, Setting]:
+    with_tfds = f"{section}.tfds", lambda config: config[section].tfds
+    settings = {
+        "path": Setting("A file or folder of text; by default, Python's standard library"),
+        "tfds": Setting("Or a TFDS dataset's name or folder"),
+        "field": Setting("That dataset's feature that holds the text", needs=with_tfds),
+        "tokens": Setting("Or a .npy or .bin file of tokens, or a folder of them"),
+        "tokenizer": Setting("A Hugging Face tokenizer's name or file; by default, bytes"),
+        "vocabulary": Setting("By default 256, or the tokenizer's", 1, 2**24),
+        "context": Setting("Tokens in a window", 1, sequence.MOST_TOKENS),
+    }
+    return {f"{section}.{name}": setting for name, setting in settings.items()}
+
+
+SETTINGS = (
+    sequence.SETTINGS
+    | source_settings("task")
+    | {
+        "model.layers": Setting(
+            "A multiple of 4",
+            1,
+            256,
+            needs=("drop_repeated_layers=false", lambda c: not c.get("drop_repeated_layers")),
+        ),
+        "model.heads": Setting("Heads of each layer", 1, 1024),
+        "model.head_size": Setting(
+            "Channels of a delta-rule head; 0 matches attention's size", 0, 4096
+        ),
+        "model.mlp_ratio": Setting("The MLP's hidden units for each channel", 1, 64),
+        "eval.windows": Setting(
+            "Held-out windows on which a seed is measured", 1, sequence.MOST_EXAMPLES
+        ),
+    }
+)
 
 
 class TextStudy(sequence.SequenceStudy):
@@ -88,7 +108,7 @@ class TextStudy(sequence.SequenceStudy):
     )
     arm_meanings = ARM_MEANINGS
     settings_help = SETTINGS
-    data_keys = ("task.path", "task.tfds", "task.tokens", "task.tokenizer")
+    data_keys = tuple(f"task.{name}" for name in DATA_FIELDS)
     claims = (
         Claim(
             "Fewest bits per byte",
@@ -102,8 +122,7 @@ class TextStudy(sequence.SequenceStudy):
         """No paper fixes this protocol; `paper` is a size for an accelerator."""
         config = ConfigDict(
             {
-                "task": {"path": "", "tfds": "", "field": "text", "context": 256}
-                | {"tokens": "", "tokenizer": "", "vocabulary": BYTES},
+                "task": SOURCE | {"context": 256},
                 "model": {"width": 80, "layers": 4, "heads": 2, "head_size": 0, "mlp_ratio": 2}
                 | sequence.COMPUTING,
                 "train": sequence.quick_training(preset, batch=8, steps=800, lr=1e-2),
@@ -122,7 +141,7 @@ class TextStudy(sequence.SequenceStudy):
         return config
 
     def derived(self, preset: str) -> dict[str, Callable[[ConfigDict], Any]]:
-        return {"task.vocabulary": _vocabulary}
+        return {"task.vocabulary": lambda config: vocabulary_for(config.task)}
 
     def layers(self, model: ConfigDict) -> dict[str, list[Mixer]]:
         # Five matrices of four fifths the width match attention's four.
@@ -138,9 +157,7 @@ class TextStudy(sequence.SequenceStudy):
     def cells(self, config: ConfigDict) -> list[Cell]:
         if config.model.layers % PERIOD:
             raise ValueError(f"model.layers must be a multiple of {PERIOD}, for a share of 1/4")
-        asked, recipe = config.task, sequence.recipe_of(config.train)
-        fields = {name: asked[name] for name in ("path", "tfds", "field", "tokenizer", "tokens")}
-        task = Text(Source(**fields, vocabulary=asked.vocabulary), asked.context)
+        task, recipe = task_of(config.task), sequence.recipe_of(config.train)
         style = sequence.computing(config.model) | {"mlp_ratio": config.model.mlp_ratio}
         return [
             Cell(arm, Backbone(task.vocabulary, config.model.width, mixers, **style), task, recipe)
@@ -148,8 +165,7 @@ class TextStudy(sequence.SequenceStudy):
         ]
 
     def with_data(self, cells: Sequence[Cell], config: ConfigDict) -> list[Cell]:
-        task = cast(Text, cells[0].task)
-        task = dataclasses.replace(task, source=task.source.opened())
+        task = opened(cast(Text, cells[0].task))
         return [dataclasses.replace(cell, task=task) for cell in cells]
 
     def extras(self, config: ConfigDict) -> list[str]:
@@ -159,22 +175,12 @@ class TextStudy(sequence.SequenceStudy):
         model = cast(Backbone, trained.model)
         one, two = jax.eval_shape(lambda: (model.empty(1, 1), model.empty(1, 2)))
         growth = sum(state_bytes(two).values()) - sum(state_bytes(one).values())
-        task, fixed = (
-            cast(Text, trained.cell.task).held_out("test"),
-            sequence.on_fixed_examples(trained),
-        )
-        batches = list(fixed.observe(_scores_and_targets, task, trained.config.eval.windows))
-        measured = evaluation.mean_of(scores for scores, _ in batches)
-        if task.source.tokenizer:
-            targets = evaluation.joined(targets for _, targets in batches)
-            size = sum(len(task.source.decode(row).encode()) for row in targets)
-            measured["bits_per_byte"] = measured["bits_per_token"] * targets.size / size
-        measured["cache_bytes_per_token"] = growth
-        yield from rows_of(measured)
+        measured = held_out_bits(trained, trained.config.eval.windows)
+        yield from rows_of(measured | {"cache_bytes_per_token": growth})
 
     def figures(self, results: Results) -> Iterator[Figure]:
         drawing, (axes,) = canvas()
-        metric = _metric(results.rows)
+        metric = metric_of(results.rows)
         for arm, rows in results.rows.groupby("arm", sort=False):
             cost, bits = (
                 select(rows, metric=m)["value"] for m in ("cache_bytes_per_token", metric)
@@ -185,9 +191,28 @@ class TextStudy(sequence.SequenceStudy):
         yield Figure("text", "Quality against the cost of the cache; a dot for each seed.", drawing)
 
 
-def _vocabulary(config: ConfigDict) -> int:
+def task_of(section: ConfigDict) -> Text:
+    return Text(Source(**{name: section[name] for name in SOURCE}), section.context)
+
+
+def opened(task: Text) -> Text:
+    return dataclasses.replace(task, source=task.source.opened())
+
+
+def vocabulary_for(section: ConfigDict) -> int:
     """Accelerators multiply fastest at multiples of 128."""
-    return -(-vocabulary_of(name) // 128) * 128 if (name := config.task.tokenizer) else BYTES
+    return -(-vocabulary_of(name) // 128) * 128 if (name := section.tokenizer) else BYTES
+
+
+def held_out_bits(trained: Trained, windows: int) -> dict[str, float]:
+    task = cast(Text, trained.cell.task).held_out("test")
+    batches = list(sequence.on_fixed_examples(trained).observe(_scores_and_targets, task, windows))
+    measured = evaluation.mean_of(scores for scores, _ in batches)
+    if task.source.tokenizer:
+        targets = evaluation.joined(targets for _, targets in batches)
+        size = sum(len(task.source.decode(row).encode()) for row in targets)
+        measured["bits_per_byte"] = measured["bits_per_token"] * targets.size / size
+    return measured
 
 
 def _scores_and_targets(model: evaluation.Bound, task: Text, batch: Any) -> tuple:

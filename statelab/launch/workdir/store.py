@@ -18,7 +18,16 @@ from statelab.launch.workdir.versions import versions
 FORMAT = 2
 SUMMARY = "training.json"  # in a seed's folder, once it is trained
 SPARE_MANIFEST = "cells/config.json"
-OUTPUTS = ("cells", "results.csv", "verdict.json", "report.html", "figures")
+OUTPUTS = (
+    "cells",
+    "results.csv",
+    "verdict.json",
+    "report.html",
+    "figures",
+    "summary.csv",
+    "summary.md",
+    "summary.tex",
+)
 
 
 def describe(name: str, values: Mapping[str, Any]) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -19,6 +18,7 @@ from statelab.launch.analysis.results import Figure, Results
 from statelab.launch.settings import Setting
 from statelab.launch.studies.ncr import NCRStudy, claims, instruments
 from statelab.launch.studies.ncr.depths import MAX_DEPTH
+from statelab.launch.studies.timing import seconds
 from statelab.launch.study import Cell, Row, Trained
 from statelab.launch.training.evaluation import joined
 from statelab.tasks.base import Task
@@ -140,17 +140,6 @@ def compiled_read(arm: Arm, variables: Any, h: int, *inputs: Any) -> Callable[[]
     """Every arm alike: one compiled call, with the depth and the weights as constants."""
     read = jax.jit(functools.partial(arm.apply, variables, depths=(h,), method="read"))
     return functools.partial(read.lower(*inputs).compile(), *inputs)
-
-
-def seconds(call: Callable[[], Any], budget: float) -> float:
-    """The median time of one call, waiting for each result."""
-    times: list[float] = []
-    began = time.perf_counter()
-    while not times or time.perf_counter() - began < budget:
-        start = time.perf_counter()
-        call().block_until_ready()
-        times.append(time.perf_counter() - start)
-    return float(np.median(times))
 
 
 STUDY = CostStudy()

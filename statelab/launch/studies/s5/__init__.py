@@ -2,8 +2,8 @@
 
 import dataclasses
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -149,12 +149,8 @@ class S5Study(sequence.SequenceStudy):
         ]
 
     def measure(self, trained: Trained) -> Iterator[Row]:
-        """Every arm is causal, so one pass at the greatest length serves them all."""
         asked = trained.config.eval
-        task = S5(max(asked.lengths), trained.config.task.stream)
-        accuracy = trained.evaluate(task, asked.sequences)["accuracy"]
-        for T in sorted(set(asked.lengths)):
-            yield {"metric": "accuracy", "value": accuracy[T - 1], "T": T}
+        return by_length(trained, asked.lengths, asked.sequences)
 
     def figures(self, results: Results) -> Iterator[Figure]:
         drawing, (lines, grid) = canvas(2, width=11)
@@ -171,6 +167,14 @@ class S5Study(sequence.SequenceStudy):
         grid.set(xlabel="tokens read, T")
         caption = "Accuracy at position T: the mean, in a band that spans the seeds."
         yield Figure("tracking", caption, drawing)
+
+
+def by_length(trained: Trained, lengths: Sequence[int], sequences: int) -> Iterator[Row]:
+    """Every arm is causal, so one pass at the greatest length serves them all."""
+    task = S5(max(lengths), cast(S5, trained.cell.task).stream)
+    accuracy = trained.evaluate(task, sequences)["accuracy"]
+    for T in sorted(set(lengths)):
+        yield {"metric": "accuracy", "value": accuracy[T - 1], "T": T}
 
 
 STUDY = S5Study()
