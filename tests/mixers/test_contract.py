@@ -7,12 +7,17 @@ import numpy as np
 import pytest
 
 from ssm_hybrid.mixers import (
+    GLA,
+    KDA,
     LSTM,
+    RWKV7,
     Attention,
     Delta,
     Diagonal,
     FastVector,
     FastWeight,
+    GatedDeltaNet,
+    Mamba2,
     Memory,
     Mixer,
 )
@@ -38,6 +43,11 @@ class RunningSum(Mixer):
 MIXERS = {
     "delta": Delta(2, 8, 6),
     "gated product": Delta(1, 8, 8, factors=2, gated=True),
+    "gated deltanet": GatedDeltaNet(2, 4, 6, factors=2),
+    "kda": KDA(2, 4, 6),
+    "gla": GLA(2, 4, 6),
+    "mamba2": Mamba2(2, 4, 6),
+    "rwkv7": RWKV7(2, 4),
     "diagonal": Diagonal(12),
     "lstm": LSTM(12),
     "attention": Attention(2),

@@ -5,15 +5,30 @@ import numpy as np
 import pytest
 from scipy.special import erf, expit, softmax
 
-from ssm_hybrid.mixers import Attention, Delta, Diagonal, FastVector, FastWeight
+from ssm_hybrid.mixers import (
+    GLA,
+    KDA,
+    RWKV7,
+    Attention,
+    Delta,
+    Diagonal,
+    FastVector,
+    FastWeight,
+    GatedDeltaNet,
+    Mamba2,
+)
 from ssm_hybrid.model import Backbone
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
-def run(mixer, length=19, state=None, **extra):
+def run(mixer, length=19, state=None, noise=0, **extra):
     x = np.random.default_rng(0).normal(size=(1, length, 8)).astype(np.float32)
     (y, _), variables = jax.jit(mixer.init_with_output)(jax.random.key(0), x, state, **extra)
+    if noise:  # for terms that start at zero
+        random = np.random.default_rng(1)
+        variables = jax.tree.map(lambda p: p + noise * random.normal(size=p.shape), variables)
+        y, _ = jax.jit(mixer.apply)(variables, x)
     return x[0].astype(float), y[0], jax.tree.map(np.float64, variables["params"])
 
 
@@ -47,6 +62,74 @@ def test_gated_delta_product():
                 S += beta * np.outer(k[i, head], v[i, head] - k[i, head] @ S)
         outputs.append(np.einsum("hk,hkv->hv", q, states).ravel() * silu(gate))
     np.testing.assert_allclose(y, outputs @ p["output"]["kernel"], atol=1e-6)
+
+
+def affine(x, p):
+    return x @ p["kernel"] + p.get("bias", 0)
+
+
+def rms(x):
+    return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize("kind", [GatedDeltaNet, KDA, GLA])
+def test_the_gated_family(kind):
+    n = 2 if kind is GatedDeltaNet else 1
+    x, y, p = run(kind(2, 3, 5, factors=n) if n > 1 else kind(2, 3, 5))
+    qkv, gates = np.split(affine(x, p["projections"]), [-10], axis=1)
+    states, reads = np.zeros((2, 3, 5)), []
+    for token, row in zip(x, convolved(qkv, p["convolution"]), strict=True):
+        if kind is GatedDeltaNet:
+            rates = 4 * affine(token, p["rates"]).reshape(3, 2)
+            alpha, beta = expit(5 + rates[2])[:, None], 2 * expit(rates[:2])
+        else:
+            logits = affine(affine(token, p["decay_in"]), p["decay"]).reshape(2, 3)
+            alpha = expit(logits) ** (1 / 16) if kind is GLA else expit(5 + logits)
+            beta = None if kind is GLA else expit(affine(token, p["rates"]))[None]
+        for head, S in enumerate(states):
+            q, k, v = np.split(row.reshape(2, -1)[head], [3, 3 + 3 * n])
+            S *= alpha[head][:, None]
+            for i, (key, value) in enumerate(zip(k.reshape(n, 3), v.reshape(n, 5), strict=True)):
+                if kind is GLA:
+                    S += np.outer(key, value)
+                else:
+                    S += beta[i, head] * np.outer(unit(key), value - unit(key) @ S)
+            reads.append(rms((q if kind is GLA else unit(q)) @ S / 3**0.5))
+    want = affine(np.reshape(reads, gates.shape) * silu(gates), p["output"])
+    np.testing.assert_allclose(y, want, atol=1e-5)
+
+
+def test_mamba2():
+    x, y, p = run(Mamba2(2, 3, 5))
+    gates, inputs, steps = np.split(affine(x, p["projections"]), [10, 26], axis=1)
+    steps, h, reads = np.logaddexp(0, steps + p["bias"]), np.zeros((2, 5, 3)), []
+    np.testing.assert_allclose(np.logaddexp(0, p["bias"]), [1e-3, 1e-1], rtol=1e-5)
+    for row, step in zip(convolved(inputs, p["convolution"]), steps, strict=True):
+        B, C, u, step = row[:3], row[3:6], row[6:].reshape(2, 5), step[:, None, None]
+        h = np.exp(-step) * h + step * u[..., None] * B
+        reads.append((h @ C + u).ravel())
+    np.testing.assert_allclose(y, affine(rms(reads * silu(gates)), p["output"]), atol=1e-5)
+
+
+def test_rwkv7():
+    x, y, p = run(RWKV7(2, 3), noise=0.3)
+    last = np.vstack([np.zeros(8), x[:-1]])
+    r, k, v, w, a, g = (affine(x + p[f"{n}_shift"] * (last - x), p[n]) for n in "rkvwag")
+    w = np.exp(-np.exp(-0.5) * expit(affine(np.tanh(w), p["decay"]) + p["decay_bias"]))
+    a = expit(affine(a, p["rate"]))
+    kappa, k = k * p["removal"], k * (1 + (a - 1) * p["replacement"])
+    states, reads = np.zeros((2, 3, 3)), []  # the paper's layout: values by keys
+    for t in range(len(x)):
+        for head, at in enumerate([slice(3), slice(3, 6)]):
+            removed = unit(kappa[t, at])
+            states[head] @= np.diag(w[t, at]) - np.outer(removed, a[t, at] * removed)
+            states[head] += np.outer(v[t, at], k[t, at])
+            read = states[head] @ r[t, at]
+            read = (read - read.mean()) / np.sqrt(read.var() + 64e-5)
+            read = read * p["norm"]["scale"][head] + p["norm"]["bias"][head]
+            reads.append(read + (r[t, at] * p["bonus"][at]) @ k[t, at] * v[t, at])
+    want = affine(np.reshape(reads, r.shape) * affine(expit(g), p["gate"]), p["output"])
+    np.testing.assert_allclose(y, want, atol=2e-5)
 
 
 def test_diagonal():

@@ -156,7 +156,11 @@ class CompiledCell:
         )[0]
 
     def _program(self, layout: Layout, share: Share) -> Program:
-        return Program(self.model, layout, share.examples, self.precision, tuning().slice_bytes)
+        tuned = tuning()
+        optimised = self.steps > tuned.unoptimised_steps
+        return Program(
+            self.model, layout, share.examples, self.precision, tuned.slice_bytes, optimised
+        )
 
     def _advancers(self, layout: Layout, share: Share) -> list[Any]:
         size, program = share.seeds * layout.mesh.shape["seed"], self._program(layout, share)
@@ -207,7 +211,8 @@ def forget() -> None:
 def _compile(program: Program, function: Any, structure: Any, shapes: tuple) -> Any:
     """Keyed by shapes, so cells that differ only in values share the result."""
     arguments = jax.tree.unflatten(structure, shapes)
-    return placed(program, function, *arguments).lower(*arguments).compile()
+    options = None if program.optimised else {"xla_backend_optimization_level": 0}
+    return placed(program, function, *arguments).lower(*arguments).compile(options)
 
 
 def placed(program: Program, function: Any, stacked: Any, *rest: Any) -> Any:

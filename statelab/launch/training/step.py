@@ -53,6 +53,7 @@ class Program:
     examples: int  # the most of a seed's batch that a device takes at once
     precision: str = EXACT  # of the model's products in a step; data and optimiser stay exact
     slice_bytes: int | None = None  # fewer examples still, if their activations outgrow this
+    optimised: bool = True  # whether the compiler takes its time
 
     def start(self, seeds: Array, read: None, task: Task, recipe: Recipe) -> State:
         def run(seed: Array, _: None, task: Task, recipe: Recipe) -> State:

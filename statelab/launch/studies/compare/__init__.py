@@ -16,7 +16,7 @@ from statelab.launch.errors import InputError
 from statelab.launch.settings import Setting
 from statelab.launch.studies import sequence, text
 from statelab.launch.studies.compare import baselines, display
-from statelab.launch.studies.compare.costs import costs
+from statelab.launch.studies.compare.costs import costs, variable_shapes
 from statelab.launch.studies.compare.suites import COSTS, SUITES
 from statelab.launch.study import Cell, Row, Study, Trained, rows_of
 
@@ -74,7 +74,7 @@ class Comparison(Study):
                 "train": {k: v for k, v in recipe.items() if k not in ("batch", "steps")},
                 "tracking": {"T": 32, "lengths": (8, 32, 64, 128, 256), "batch": 32, "steps": 2000},
                 "recall": {"vocabulary": 256, "T": 64, "loads": (4, 8, 16)}
-                | {"batch": 16, "steps": 2000},
+                | {"batch": 16, "steps": 1600},
                 "text": text.SOURCE | {"context": 128, "batch": 8, "steps": 500},
                 "speed": {"batch": 8, "length": 256},
                 "eval": {"examples": 1024},
@@ -132,6 +132,13 @@ class Comparison(Study):
             dataclasses.replace(cell, task=task) if cell.conditions["suite"] == "text" else cell
             for cell in cells
         ]
+
+    def rehearse(self, cell: Cell, config: ConfigDict) -> None:
+        try:
+            if not cell.recipe:
+                variable_shapes(cast(Matched, cell.model))
+        except ValueError as error:
+            raise InputError(f"arm {cell.arm!r}: {error}") from error
 
     def extras(self, config: ConfigDict) -> list[str]:
         return ["tfds"] if config.text.tfds else []

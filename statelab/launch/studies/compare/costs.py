@@ -24,7 +24,7 @@ def costs(model: Backbone, speed: ConfigDict) -> dict[str, float]:
     tokens = random.integers(0, model.vocabulary, (speed.batch, speed.length + 1), np.int32)
     variables = jax.tree.map(
         lambda x: jax.device_put(random.normal(0, 0.1, x.shape).astype(x.dtype)),
-        _shapes.eval_shape(model, tokens[:, :1]),
+        variable_shapes(model),
     )
     inner = {k: v for k, v in variables["params"].items() if k not in ("embedding", "head")}
     access = from_model(model)
@@ -52,9 +52,13 @@ def costs(model: Backbone, speed: ConfigDict) -> dict[str, float]:
     return found
 
 
+def variable_shapes(model: Backbone) -> Any:
+    return _start.eval_shape(model)
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _shapes(model: Backbone, tokens: Array) -> Any:
-    return model.init(jax.random.key(0), tokens)
+def _start(model: Backbone) -> Any:
+    return model.init(jax.random.key(0), np.zeros((1, 1), np.int32))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -121,7 +121,6 @@ class ConjunctionStudy(sequence.SequenceStudy):
             config.model.update(width=64, attention_heads=2, rotary=False)
             config.train.update(sequence.quick_training(preset, batch=32, steps=7000, lr=6e-3))
             config.train.update(answer_weight=0.1, smoothing=0.2, next_token=False)
-            config.train.update(weight_decay=0.1, decay=0.25)
         if preset == "cpu":
             # A β nearer 2, and a long tail of small rates, stop the tracking's drift.
             config.model.beta_gain = 4.0
@@ -131,6 +130,7 @@ class ConjunctionStudy(sequence.SequenceStudy):
         if preset == "smoke":
             config.drop_repeated_layers = True
             config.task.update(T=3, loads=(2,))
+            config.train.update(weight_decay=0.1, decay=0.25)
             config.model.update(width=8, head_size=8, window=4)
             config.eval.update(sequences=2, lengths=(3,), loads=(2,))
             config.eval.update(lesioned=((3, 2),), far=((3, 2),), probe_sequences=8)
