@@ -19,12 +19,12 @@ import click
 import pandas as pd
 
 import statelab
+from benchmarks.quotes import holding, requoted
 from benchmarks.table import line
 from statelab import cli
 from statelab.cli.options import request_of
 from statelab.launch.analysis.report import Report, heading, outcome, titled
 from statelab.launch.planning.plan import Plan, make_plan
-from statelab.launch.studies.ncr.depths import HOLDS
 from statelab.launch.study import preset_settings
 from statelab.launch.workdir.store import Workdir
 
@@ -62,6 +62,7 @@ def rewrite(name: str, report: Report, versions: Iterable[str], docs: Path = DOC
         "\n".join(["```sh", *(f"statelab run {run}" for run in entry["runs"]), "```"]),
         _method(name, rows, versions),
         differences(entry["runs"]),
+        report.table.markdown().strip() * entry.get("summary", False),
         _claims(report, entry.get("claims", ".*")),
         *(pivot(pd.read_csv(table), **spec) for spec in entry.get("tables", ())),
     ]
@@ -70,6 +71,9 @@ def rewrite(name: str, report: Report, versions: Iterable[str], docs: Path = DOC
     if not found:
         raise click.ClickException(f"{page} has no lines <!-- {name} --> and <!-- end -->")
     page.write_text(text)
+    for quote in entry.get("quotes", ()):
+        page = docs / quote["page"]
+        page.write_text(requoted(page.read_text(), kept, quote["text"], quote["figures"]))
 
 
 def pivot(
@@ -88,7 +92,7 @@ def pivot(
 
     def cell(values: pd.Series) -> str:
         if of == "hold":
-            return f"{(values >= HOLDS).sum()} of {len(values)}"
+            return holding(values)
         shown = values if of == "each" else [getattr(values, of)(skipna=False)]
         return "/".join(map(number, shown))
 
@@ -113,6 +117,8 @@ def _method(name: str, rows: pd.DataFrame, versions: Iterable[str]) -> str:
 def differences(runs: Sequence[str]) -> str:
     """How the runs' settings differ from those of the `paper` preset."""
     plans = list(map(plan_of, runs))
+    if not plans[0].study.has_paper:
+        return ""
     paper, lines = preset_settings(plans[0].study, "paper"), []
     used = [plan.settings | job.entry.point for plan in plans for job in plan.jobs]
     for key, published in sorted(paper.items()):

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -27,9 +28,23 @@ SLOW = {
     "mixers": "packing",
     "tests": "install",
 }
+# Slow tests that repeat others on a larger model or another layout. CI has no time for them.
+LONG = (
+    "a_hybrid_on_files_of_tokens_trains_alike",
+    "each_process_resumes_only_its_own_seeds",
+    "a_batch_split_over_two_processes",
+    r"save_their_own_shards_which_open_anywhere\[disk",
+    r"an_error_on_one_process_ends_all_alike\[running",
+    "a_real_run_finishes_from_the_shipment",
+    "a_hosts_own_standard_library_is_no_conflict",
+    r"(under_a_users_pmap|different_programs_with_one_gradient)\[(?!s5).*-all",
+    r"own_logits_and_decode_on\[(gla|kda|recent attention|window|delta|fast vector)\]",
+)
 
 
 def pytest_itemcollected(item):
+    if re.search("|".join(LONG), item.name):
+        item.add_marker("long")
     if item.path.stem.removeprefix("test_") in SLOW.get(item.path.parent.name, "").split():
         item.add_marker("slow")
 

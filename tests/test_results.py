@@ -5,7 +5,7 @@ import re
 import pandas as pd
 import pytest
 
-from benchmarks import results
+from benchmarks import quotes, results
 
 ENTRIES = results.entries()
 
@@ -19,6 +19,23 @@ def test_the_page_shows_the_committed_rows_and_valid_commands(name):
     assert results.differences(entry["runs"]) in block
     rows = pd.read_csv(results.DOCS / f"results/{name}.csv")
     assert all(results.pivot(rows, **spec) in block for spec in entry.get("tables", ()))
+    for quote in entry.get("quotes", ()):
+        text = (results.DOCS / quote["page"]).read_text()
+        assert quotes.requoted(text, rows, quote["text"], quote["figures"]) == text
+
+
+def test_a_quoted_figure_is_rewritten_across_a_line_break():
+    rows = pd.DataFrame({"h": [1, 1, 2], "value": [0.5, 1, 0.25]})
+    figures = [
+        {"where": "h == 1", "over": "h == 2", "style": ".0f"},
+        {"where": "h > 0", "of": "hold"},
+    ]
+    page = quotes.requoted(
+        "It is 26.5×\n  as fast on 9 of 9.", rows, "is {}× as fast on {}.", figures
+    )
+    assert page == "It is 3×\n  as fast on 1 of 3."
+    with pytest.raises(ValueError, match="0 sentences"):
+        quotes.requoted("It is gone.", rows, "is {}×", figures[:1])
 
 
 def test_a_dead_seed_stays_in_a_table():

@@ -103,13 +103,13 @@ def _start(mixer: Mixer, given: dict[str, Array]) -> Any:
 def _call(
     mixer: Mixer, variables: Any, given: dict[str, Array], state: State | None = None
 ) -> tuple[Array, State]:
-    outputs = mixer.apply(variables, given["x"], state, **_extra(given))
+    outputs: Any = mixer.apply(variables, given["x"], state, **_extra(given))
     if not (isinstance(outputs, tuple) and len(outputs) == 2):
         raise TypeError("a call must return (outputs, state)")
     return outputs
 
 
-def _extra(given: dict[str, Array]) -> dict[str, Array]:
+def _extra(given: dict[str, Array]) -> dict[str, Any]:
     return {name: array for name, array in given.items() if name != "x"}
 
 

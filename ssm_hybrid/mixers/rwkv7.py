@@ -55,7 +55,9 @@ class RWKV7(Mixer):
         kappa = unit(by_head(k * vector("removal", 0.85)))
         k *= 1 + (a - 1) * vector("replacement", 1.0)
         read, matrix = dplr_rule(
-            *map(by_head, (r, k, v)),
+            by_head(r),
+            by_head(k),
+            by_head(v),
             -kappa,
             by_head(a) * kappa,
             log_decay=by_head(-np.exp(-0.5) * nn.sigmoid(widened(w))),

@@ -37,7 +37,7 @@ def costs(model: Backbone, speed: ConfigDict) -> dict[str, float]:
         stream.position, stream.states = 1, model.empty(speed.batch, stream.room)
         return stream.sample(key, DECODED)
 
-    calls = {
+    calls: dict[str, tuple[Any, int]] = {
         "training": (functools.partial(_gradient, model, variables, tokens), speed.length),
         "decoding": (decode, DECODED),
     }
