@@ -21,7 +21,7 @@ Cases = Iterator[tuple[str, str, bool]]
 
 TOLERANCE = 1e-3  # of a result, or of 1 where that is larger
 # Wall times, and residuals that are themselves rounding errors or powers of them.
-UNREPEATABLE = r".*(_ms|seconds|_gap|leakage_bound)"
+UNREPEATABLE = r".*(_ms|seconds|_per_second|_gap|leakage_bound)"
 LAYOUTS = (3, REVERSED), (3, ""), (2, REVERSED), (2, "")
 # A smoke run's time is all compilation.
 UNOPTIMISED = """import os

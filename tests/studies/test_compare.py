@@ -17,7 +17,8 @@ from statelab.launch.planning.plan import make_plan
 from statelab.launch.planning.request import Request
 from statelab.launch.studies.compare import Comparison
 
-PAGE = (Path(__file__).parents[2] / "docs/compare.md").read_text()
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs/compare.md").read_text()
 EXAMPLE = re.search(r"(?s)```python\n(.*?)```", PAGE)[1]
 
 
@@ -33,6 +34,7 @@ def parameters(model):
 
 @pytest.mark.slow
 def test_the_pages_file_gets_its_table_and_a_renamed_edit_keeps_the_rest(tmp_path, monkeypatch):
+    assert (ROOT / "configs/mine.py").read_text() == EXAMPLE
     monkeypatch.chdir(tmp_path)
     (file := tmp_path / "mine.py").write_text(EXAMPLE)
     (tmp_path / "own.txt").write_text("Each line is the same as the last. " * 400)
@@ -56,7 +58,7 @@ def test_the_pages_file_gets_its_table_and_a_renamed_edit_keeps_the_rest(tmp_pat
 
 
 def test_every_arm_has_the_size_of_a_transformer():
-    study = Comparison({"three": [Diagonal(8), Diagonal(64), Diagonal(96)]})
+    study = Comparison({"three": [Diagonal(8), Diagonal(64), Diagonal(80)]})
     cells = [cell for cell in study.cells(study.config("cpu")) if not cell.recipe]
     sizes = [parameters(cell.model) for cell in cells]
     assert len(sizes) == 10 and sizes == pytest.approx([2 * 12 * 48**2] * 10, rel=0.02)
@@ -69,10 +71,10 @@ def test_more_arms_and_suites_share_a_workdir_and_a_search():
     assert plan.workdir == make_plan(Request("compare")).workdir == "runs/compare-cpu"
     found = [(j.cell.arm, j.cell.recipe.lr) for j in plan.jobs if j.cell.recipe]
     arms = "gated_deltanet", "attention", "gla"
-    assert sorted(found) == sorted((arm, lr) for arm in arms for lr in (5e-3, 1e-2, 2e-2))
+    assert sorted(found) == sorted((arm, lr) for arm in arms for lr in (0.01, 0.02, 0.04))
     assert {"--with=gla", "--suites=recall"} < set(plan.request.arguments())
-    fixed = make_plan(Request("compare", overrides={"train.lr": 0.01}))
-    assert fixed.workdir == "runs/compare-cpu,train.lr=0.01" and len(fixed.jobs) == 2 * 4
+    fixed = make_plan(Request("compare", overrides={"train.lr": 0.02}))
+    assert fixed.workdir == "runs/compare-cpu,train.lr=0.02" and len(fixed.jobs) == 2 * 4
 
 
 @pytest.mark.parametrize(

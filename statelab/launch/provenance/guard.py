@@ -81,10 +81,10 @@ class Comparison:
         return seed, self.workdir.folder(self.saved, seed)
 
     def _refusal(self, verb: str, found: list[str], reusable: bool) -> InputError:
-        path, what = self.workdir.path, "; ".join(found[:3])
+        path, what = self.workdir.path, "; ".join(list(dict.fromkeys(found))[:3])
         return InputError(
             f"{self.saved.name} in {path} was {verb} by other code or data ({what}). "
-            + self.plan.study.after_edit * (not reusable)
+            + self.plan.study.after_edit * bool(self.changes.model or not reusable)
             + remedy(self.plan, self.workdir, reusable)
         )
 

@@ -31,6 +31,10 @@ SETTINGS = (
         "train.lr": Setting(
             "The highest learning rate; by default half and twice it are tried too"
         ),
+        "train.decay_power": Setting(
+            sequence.SETTINGS["train.decay_power"].meaning,
+            needs=("train.decay", lambda c: c.train.decay),
+        ),
         "model.layers": Setting("For a mixer that is not given as a list", 1, 256),
         "model.heads": Setting("Heads of the baselines", 1, 1024),
         "model.mlp_ratio": Setting("Of the transformer whose size every arm matches", 1, 64),
@@ -66,7 +70,7 @@ class Comparison(Study):
 
     def config(self, preset: str) -> ConfigDict:
         """`paper` is a size for an accelerator."""
-        recipe = sequence.quick_training(preset, batch=1, steps=1, lr=1e-2)
+        recipe = sequence.quick_training(preset, batch=1, steps=1, lr=2e-2)
         config = ConfigDict(
             {
                 "model": {"width": 48, "layers": 2, "heads": 2, "mlp_ratio": 4}
@@ -74,14 +78,14 @@ class Comparison(Study):
                 "train": {k: v for k, v in recipe.items() if k not in ("batch", "steps")},
                 "tracking": {"T": 32, "lengths": (8, 32, 64, 128, 256), "batch": 32, "steps": 2000},
                 "recall": {"vocabulary": 256, "T": 64, "loads": (4, 8, 16)}
-                | {"batch": 16, "steps": 1600},
+                | {"batch": 16, "steps": 2400},
                 "text": text.SOURCE | {"context": 128, "batch": 8, "steps": 500},
                 "speed": {"batch": 8, "length": 256},
                 "eval": {"examples": 1024},
             }
         )
         if preset != "smoke":
-            config.train.update(optimizer="soap", warmup=30, weight_decay=0.1, decay=0.3)
+            config.train.update(optimizer="soap", warmup=30, weight_decay=0.1)
         if preset == "paper":
             config.model.width, config.train.lr = 128, 3e-3
             config.tracking.update(lengths=(8, 32, 128, 512, 1024), batch=256, steps=10_000)

@@ -38,7 +38,7 @@ def _recall(config: ConfigDict) -> list[tuple[float, MQAR]]:
     asked = config.recall
     task = MQAR(asked.vocabulary, asked.T, tuple(asked.loads))
     short = MQAR(asked.vocabulary, 4 * min(*asked.loads, 4), (min(*asked.loads, 4),))
-    return [(0.15, dataclasses.replace(short, noise=0.0)), (0.3, short), (1, task)]
+    return [(0.2, dataclasses.replace(short, noise=0.0)), (0.5, short), (1, task)]
 
 
 def _recalled(trained: Trained) -> Iterator[Row]:
