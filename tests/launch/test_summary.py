@@ -37,8 +37,8 @@ def test_arms_with_other_budgets_are_not_set_side_by_side(tmp_path):
 
 
 def test_a_dead_seed_stays_in_a_score():
-    assert str(Score.of(pd.DataFrame({"seed": [0, 1], "value": [0.5, np.nan]}))) == "nan ± nan (2)"
-    assert str(Score.of(pd.DataFrame({"seed": [0], "value": [0.5]}))) == "0.500 (1)"
+    assert str(Score.of([0.5, np.nan])) == "nan ± nan (2)"
+    assert str(Score.of([0.5])) == "0.500 (1)"
 
 
 def test_a_name_stays_text():

@@ -1,8 +1,9 @@
 """The table of arms by metrics, and its forms in CSV, Markdown and LaTeX."""
 
+import collections
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,10 +38,10 @@ class Score:
     seeds: int
 
     @classmethod
-    def of(cls, rows: pd.DataFrame) -> "Score":
-        values = rows.groupby("seed")["value"].mean(skipna=False)
-        with np.errstate(invalid="ignore"):
-            return cls(values.mean(skipna=False), values.std(skipna=False), len(values))
+    def of(cls, values: Collection[float]) -> "Score":
+        seeds = np.array([*values], float)
+        with np.errstate(all="ignore"):
+            return cls(seeds.mean(), seeds.std(ddof=1) if len(seeds) > 1 else np.nan, len(seeds))
 
     def __str__(self) -> str:
         if not self.sd > 0 and self.mean >= 2 and self.mean % 1 == 0:
@@ -105,15 +106,20 @@ def arms_by_metrics(results: Results) -> Summary:
     names: dict[str, dict[str, None]] = {metric: {} for metric in rows["metric"].unique()}
     records = []
     for record, of_cell in split(rows, keys, sort=False):
-        for where, part in split(of_cell, ["metric", *inner], sort=False):
-            metric = where.pop("metric")
-            name = " ".join([metric, *(f"{k}={v}" for k, v in where.items() if v is not None)])
-            record[name], names[metric][name] = Score.of(part), None
-        records.append(record)
-    own = [list(found) for m, found in names.items() if m not in (*_TRAINERS, *_BOOKKEEPING)]
+        found: dict[str, dict] = collections.defaultdict(lambda: collections.defaultdict(list))
+        for row in of_cell.to_dict("records"):
+            where = [f"{k}={row[k]}" for k in inner if pd.isna(row[k]) is not True]
+            name = " ".join([row["metric"], *where])
+            found[name][row["seed"]].append(row["value"])
+            names[row["metric"]][name] = None
+        scores = {name: Score.of([*map(np.mean, seeds.values())]) for name, seeds in found.items()}
+        records.append(record | scores)
+    own = [list(columns) for m, columns in names.items() if m not in (*_TRAINERS, *_BOOKKEEPING)]
     # The first metric is the study's main one, and gets the columns that the others leave.
     room = max(MOST_SHOWN // 2, MOST_SHOWN + 1 - len(own))
-    shown = [*_spread(own[0], room), *(found[-1] for found in own[1:])][:MOST_SHOWN] if own else []
+    shown = (
+        [*_spread(own[0], room), *(columns[-1] for columns in own[1:])][:MOST_SHOWN] if own else []
+    )
     more = " summary.csv has the other metrics and conditions." * (sum(map(len, own)) > len(shown))
     shown += [name for name in _TRAINERS if name in names]
     return Summary(records, keys, shown, f"Mean ± sd (seeds).{more}")

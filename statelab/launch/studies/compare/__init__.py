@@ -149,7 +149,7 @@ class Comparison(Study):
 
     def measure(self, trained: Trained) -> Iterator[Row]:
         if (suite := trained.cell.conditions["suite"]) == COSTS:
-            return rows_of(costs(cast(Matched, trained.cell.model), trained.config.speed))
+            return rows_of(costs(cast(Matched, trained.model), trained.config.speed))
         return SUITES[suite].measure(trained)
 
     def summary(self, results: Results) -> Summary:

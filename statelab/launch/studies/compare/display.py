@@ -46,7 +46,7 @@ def _scores(suite: str, rows: pd.DataFrame, results: Results) -> dict[str, Any]:
         along = "T" if suite == "tracking" else "pairs"
         name, scored = f"{suite} {along}={rows[along].max()}", _hardest(rows, along)
     chosen = {f"{suite} {key.rpartition('.')[2]}": rows[key].iloc[0] for key in results.tuned}
-    return {name: Score.of(scored)} | chosen
+    return {name: Score.of(scored["value"])} | chosen
 
 
 def _costs(rows: pd.DataFrame) -> dict[str, float]:
