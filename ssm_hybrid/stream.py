@@ -36,7 +36,8 @@ class Stream:
             raise ValueError(f"batch and block must be at least 1, not {batch} and {block}")
         self.model, self.variables = model, jax.device_put(variables)
         self.batch, self.block, self.position, self.room = batch, block, 0, block
-        self.states = model.empty(batch, self.room)
+        # Each call donates the arrays, so no two may be the same one.
+        self.states = jax.tree.map(jnp.copy, model.empty(batch, self.room))
         self.logits = jnp.zeros((batch, model.vocabulary))  # of the next token
 
     def feed(self, tokens: ArrayLike, every: bool = False) -> Array:
@@ -173,7 +174,8 @@ def _sample(
         tokens, logits, states = carry
         noise = jax.random.gumbel(jax.random.fold_in(key, position + done), logits.shape)
         token = jnp.argmax(logits + temperature * noise, axis=1)
-        _, logits, states = _feed(model, False, variables, token[:, None], states)
+        _, logits, after = _feed(model, False, variables, token[:, None], states)
+        states = jax.tree.map(lambda new, old: new.astype(old.dtype), after, states)
         return tokens.at[:, done].set(token), logits, states
 
     return jax.lax.fori_loop(0, count, step, (jnp.zeros((len(logits), most), int), logits, states))

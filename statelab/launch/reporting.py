@@ -123,7 +123,7 @@ def _require_poolable(workdirs: Sequence[Workdir]) -> None:
 
 
 def write_report(study: Study, workdirs: Sequence[Workdir], target: epath.Path) -> Report:
-    results = read_results(workdirs)
+    results = read_results(workdirs, study.tunable)
     return build_report(
         study,
         results,

@@ -227,6 +227,7 @@ class Study(abc.ABC):
     # Values that the paper also ran, beside those of the `paper` preset.
     also_published: Mapping[str, Sequence[Any]] = types.MappingProxyType({})
     data_keys: Sequence[str] = ()  # settings that may name a file or folder, which a launch ships
+    tunable: Sequence[str] = ("train.", "model.")  # how the keys that a report may pick begin
     has_paper = True  # whether the `paper` preset is a protocol, from which a run may depart
     after_edit = ""  # advice for when a run is refused because an arm has changed
 

@@ -3,14 +3,16 @@
 import re
 from pathlib import Path
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
 
 import statelab
-from ssm_hybrid.mixers import Diagonal
+from ssm_hybrid.mixers import Diagonal, Mixer
 from statelab import cli
 from statelab.launch.errors import InputError
 from statelab.launch.planning.plan import make_plan
@@ -20,6 +22,35 @@ from statelab.launch.studies.compare import Comparison
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/compare.md").read_text()
 EXAMPLE = re.search(r"(?s)```python\n(.*?)```", PAGE)[1]
+
+
+class Growing(Mixer):
+    sizes: tuple = ()
+
+    def empty(self, batch, width, length):
+        return {"seen": jnp.zeros((batch, 0, width))}
+
+    def __call__(self, x, state=None):
+        return x, {"seen": jnp.concatenate([state["seen"], x], 1) if state else x}
+
+
+class Noisy(Mixer):
+    def empty(self, batch, width, length):
+        return dict.fromkeys("ab", jnp.zeros((batch, width)))
+
+    @nn.compact
+    def __call__(self, x, state=None):
+        return nn.Dropout(0.1)(nn.BatchNorm()(x)), dict.fromkeys("ab", x[:, -1])
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_a_mixer_with_modes_and_a_narrow_state_is_timed():
+    study = Comparison({"noisy": Noisy()})
+    (config := study.config("smoke")).model.dtype = "bfloat16"
+    study.rehearse(cell := study.cells(config)[0], config)
+    rows = study.measure(statelab.Trained(cell, config, 0, None, None))
+    found = {row["metric"]: row["value"] for row in rows}
+    assert found["state_bytes"] == 2 * 48 * 4 and found["decoding_tokens_per_second"] > 0
 
 
 def command(*words):
@@ -84,7 +115,9 @@ def test_more_arms_and_suites_share_a_workdir_and_a_search():
         ({"a": Diagonal}, {}, "must be an instance"),
         ({"a": []}, {}, "must be an instance"),
         ({"lstm": Diagonal()}, {}, "a baseline's name"),
-        ({"a": Diagonal(500)}, {}, "make it smaller"),
+        ({"a": Diagonal(900)}, {}, "make it smaller"),
+        ({"a": Growing()}, {}, "must keep the shapes"),
+        ({"a": Growing([1])}, {}, "use a tuple"),
         ({}, {"suites": "recal"}, "recall"),
         ({}, {"extra_arms": "mamba"}, "mamba2"),
     ],

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import statelab
-from ssm_hybrid.mixers import Attention, Delta
+from ssm_hybrid.mixers import Attention, Delta, contract
 from statelab.launch.errors import InputError
 from statelab.launch.planning.plan import make_plan
 from statelab.launch.planning.request import Request
@@ -160,7 +160,7 @@ def test_attention_beside_another_mixer_is_measured(tmp_path):
 def test_an_arm_that_cannot_be_measured_is_refused_before_it_trains(tmp_path):
     class Short(Delta):
         def __call__(self, x, state=None):
-            assert x.shape[1] < 20, "too long for me"
+            assert x.shape[1] < 20 or len(x) == contract.ROWS, "too long for me"
             return super().__call__(x, state)
 
     study = Mixed()

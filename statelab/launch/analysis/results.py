@@ -22,7 +22,6 @@ from statelab.launch.workdir.store import (
     without_conditions,
 )
 
-HYPERPARAMETERS = ("train.", "model.")
 BUDGETS = ("steps", "batch", "width", "layers")
 
 
@@ -65,7 +64,8 @@ class Results:
         return dataclasses.replace(self, **{t: getattr(self, t).merge(chosen) for t in tables})
 
 
-def read_results(workdirs: Sequence[Workdir]) -> Results:
+def read_results(workdirs: Sequence[Workdir], tunable: Sequence[str] = ()) -> Results:
+    """Only keys that start as one of `tunable` may be picked."""
     manifests = [workdir.manifest() for workdir in workdirs]
     configs = [m.config | entry.point for m in manifests for entry in m.cells]
     swept = {key for m in manifests for entry in m.cells for key in entry.point}
@@ -102,6 +102,9 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
             if result["sealed"]:
                 predictions.append(common | {"prediction": result["prediction"]})
     keys = ["arm", "seed", *conditions, *varied]
+    # An arm that never trains gives nothing to pick on.
+    trained = {e.arm for manifest in manifests for e in manifest.entries.values() if e.steps}
+    tunable = tunable if trained >= {row["arm"] for row in rows} else ()
     return Results(
         _table(rows, [*keys, "metric", "value"]),
         _table(losses, [*keys, "step", "loss"]),
@@ -109,7 +112,7 @@ def read_results(workdirs: Sequence[Workdir]) -> Results:
         _table(stages, [*keys, "step"]),
         list(conditions),
         list(varied),
-        _hyperparameters(pd.DataFrame(traits), list(varied)),
+        _hyperparameters(pd.DataFrame(traits), list(varied), tuple(tunable)),
     )
 
 
@@ -119,12 +122,12 @@ def _read_seed(workdir: Workdir, slot: tuple[Entry, int]) -> dict[str, Any] | No
     return result | {"prediction": result["sealed"] and seals.unseal(folder / "seal.json")}
 
 
-def _hyperparameters(cells: pd.DataFrame, varied: Sequence[str]) -> list[str]:
+def _hyperparameters(cells: pd.DataFrame, varied: Sequence[str], tunable: tuple) -> list[str]:
     """Not a key that changes the task, as a loss weight does: its losses cannot be compared.
 
     Nor one of budget or size, where more would always win, unless it only follows the conditions.
     """
-    keys = [key for key in varied if key.startswith(HYPERPARAMETERS)]
+    keys = [key for key in varied if key.startswith(tunable)]
     conditions = ["conditions", *(key for key in varied if key not in keys)]
     rivals = ["arm", *conditions]
 

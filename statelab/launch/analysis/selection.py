@@ -15,23 +15,23 @@ from statelab.launch.workdir.store import describe
 def pick_best(results: Results) -> tuple[Results, list[str]]:
     """For each arm and condition, the hyperparameters with the lowest median validation loss.
 
-    They leave `varied`, and stay in `tuned`. If some arm is not trained, there is nothing to pick
-    on, and they are judged apart.
+    Those keys leave `varied`, and stay in `tuned`.
     """
-    tuned, finished = list(results.tuned), results.finished
-    if not tuned or set(finished["arm"]) - set(select(finished, metric="validation_loss")["arm"]):
-        return dataclasses.replace(results, tuned=()), []
+    if not (tuned := list(results.tuned)):
+        return results, []
     fixed = ["arm", *results.conditions, *(key for key in results.varied if key not in tuned)]
     chosen, notes = [], []
+    most = results.rows.drop_duplicates(fixed + tuned).groupby(fixed, dropna=False).size().max()
     for where, part in split(results.rows, fixed):
         scores = [(_validation_loss(rows), values) for values, rows in split(part, tuned)]
         loss, values = min(scores, key=lambda score: score[0])
         chosen.append(where | values)
-        if len(scores) > 1 and loss > -np.inf and not np.isnan(loss):
-            arm = where.pop("arm")
+        name = describe(where["arm"], {k: v for k, v in where.items() if k != "arm"})
+        picked = f"{name}: {describe('', values)[1:]}"
+        if most > 1 and loss > -np.inf:
+            tried = f"{len(scores)}{f' (others tried {most})' * (len(scores) < most)}"
             notes.append(
-                f"{describe(arm, where)}: {describe('', values)[1:]}, the best of {len(scores)} "
-                f"on validation data (median loss {loss:.3g})"
+                f"{picked}, the best of {tried} on validation data (median loss {loss:.3g})"
             )
     kinds = results.rows.dtypes[fixed + tuned].to_dict()
     best = results.where(pd.DataFrame(chosen).astype(kinds))

@@ -21,6 +21,7 @@ from statelab.launch.clusters.preview import preview
 from statelab.launch.clusters.shipment import Shipment, own_files
 from statelab.launch.errors import InputError
 from statelab.launch.planning.inheritance import first_plan, new_keys, standing_values
+from statelab.launch.planning.mixers import require_sound_mixers
 from statelab.launch.planning.plan import Plan
 from statelab.launch.provenance.fingerprint import Fingerprinter
 from statelab.launch.usercode import trust
@@ -43,6 +44,9 @@ def rehearse(shipment: Shipment, hardware: Hardware) -> list[str]:
                 try:
                     plan = first_plan(request)
                     with plan.project.active():
+                        require_sound_mixers(job.cell.model for job in plan.jobs)
+                        for job in plan.jobs:
+                            plan.study.rehearse(job.cell, job.config)
                         lines = preview(plan, request, hardware)
                         unsure = _known_only_there(plan, root, shipment.in_cloud)
                         return lines + _check_workdir(plan, unsure)

@@ -15,13 +15,21 @@ from statelab.launch.usercode.owners import is_statelab
 
 def require_sound_mixers(models: Iterable[Any]) -> None:
     """The built-in mixers are left to the tests, which check each."""
-    for mixer, width in dict.fromkeys(pair for model in models for pair in _mixers(model, ())):
-        if not is_statelab(type(mixer).__module__):
-            try:
+    found = [pair for model in models for pair in _mixers(model, ())]
+    for index, (mixer, width) in enumerate(found):
+        if is_statelab(type(mixer).__module__):
+            continue
+        try:
+            hash(mixer)  # as compiling a model does
+        except TypeError as error:
+            name = type(mixer).__name__
+            raise InputError(f"{name}'s fields must be hashable; use a tuple for a list") from error
+        try:
+            if found.index((mixer, width)) == index:
                 with in_mode(training=False, override=True):
                     check(mixer, *width)
-            except ValueError as error:
-                raise InputError(str(error)) from error
+        except ValueError as error:
+            raise InputError(str(error)) from error
 
 
 def _mixers(module: Any, width: tuple[int, ...]) -> Iterator[tuple[Mixer, tuple[int, ...]]]:

@@ -84,7 +84,7 @@ class Comparison:
         path, what = self.workdir.path, "; ".join(list(dict.fromkeys(found))[:3])
         return InputError(
             f"{self.saved.name} in {path} was {verb} by other code or data ({what}). "
-            + self.plan.study.after_edit * bool(self.changes.model or not reusable)
+            + self.plan.study.after_edit * (not (reusable and self.job.cell.recipe))
             + remedy(self.plan, self.workdir, reusable)
         )
 

@@ -21,7 +21,7 @@ from statelab.tasks.base import in_split
 
 # Wide enough for another backend's rounding, which may flip a few examples.
 _TOLERANCE = {"rtol": 0.02, "atol": 2e-3, "equal_nan": True}
-_TIMES = r".*(_ms|seconds)"
+_TIMES = r".*(_ms|seconds|_per_second)"
 
 
 def training(job: Job, seed: int, folder: epath.Path) -> list[str]:

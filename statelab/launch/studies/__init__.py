@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from statelab.launch.study import Study
 
 _SUMMARIES = {
-    "compare": "Mixers of equal size on tracking, recall and text; `statelab compare` adds yours",
     "ncr": "Following a link h times in O(log h) steps, at depths never trained on",
     "ncr-cost": "Read time against depth for the same arms, out to h = 2^20 + 5",
     "ncr-bank": "Three relations over one entity set, with chains and a wrong-relation control",
@@ -28,6 +27,7 @@ _SUMMARIES = {
     "gating-mlp": "How stable an MLP memory's subspace change is when its probes are redrawn",
     "depth-scaling": "Growth-law estimators, checked, and sealed forecasts of error against depth",
     "pretrained": "Planted-fact retrieval and alignment between pretrained language models",
+    "compare": "Mixers of equal size on tracking, recall and text; `statelab compare` adds yours",
 }
 
 

@@ -11,8 +11,8 @@ class Tuning(NamedTuple):
     seeds_per_device: int | None
     slice_bytes: int | None  # of activations, beyond which a batch is taken in slices
     measured_tokens: int  # at once, on each device
-    unoptimised_steps: int  # up to which optimising a program takes longer than it saves
+    unoptimised_steps: int = 0  # up to which optimising a program takes longer than it saves
 
 
 def tuning() -> Tuning:
-    return Tuning(4, 24 * 2**20, 2048, 10) if on_cpu() else Tuning(None, None, 2**15, 0)
+    return Tuning(4, 24 * 2**20, 2048, 8) if on_cpu() else Tuning(None, None, 2**15)

@@ -16,7 +16,7 @@ from statelab.launch.errors import InputError
 from statelab.launch.settings import Setting
 from statelab.launch.studies import sequence, text
 from statelab.launch.studies.compare import baselines, display
-from statelab.launch.studies.compare.costs import costs, variable_shapes
+from statelab.launch.studies.compare.costs import costs, require_decodable
 from statelab.launch.studies.compare.suites import COSTS, SUITES
 from statelab.launch.study import Cell, Row, Study, Trained, rows_of
 
@@ -35,7 +35,9 @@ SETTINGS = (
             sequence.SETTINGS["train.decay_power"].meaning,
             needs=("train.decay", lambda c: c.train.decay),
         ),
-        "model.layers": Setting("For a mixer that is not given as a list", 1, 256),
+        "model.layers": Setting(
+            "Of a mixer that is not a list, and of the transformer matched", 1, 256
+        ),
         "model.heads": Setting("Heads of the baselines", 1, 1024),
         "model.mlp_ratio": Setting("Of the transformer whose size every arm matches", 1, 64),
         "tracking.T": Setting("Swaps in a training stream", *_SIZE),
@@ -62,6 +64,7 @@ class Comparison(Study):
     settings_help = SETTINGS
     compared = ("suite", "model.width")
     data_keys = tuple(f"text.{name}" for name in text.DATA_FIELDS)
+    tunable = ("train.",)  # a row's costs and scores must be those of one model
     has_paper = False
     after_edit = "To keep the other arms, give the edited mixer a new name in MIXERS. "
 
@@ -93,7 +96,7 @@ class Comparison(Study):
             config.text.update(context=1024, batch=32, steps=2000)
             config.speed.update(batch=32, length=2048)
         if preset == "smoke":
-            config.model.layers, config.eval.examples = 1, 2
+            config.drop_repeated_layers, config.eval.examples = True, 2
             config.tracking.update(T=4, lengths=(4, 8), batch=2, steps=4)
             config.recall.update(T=8, loads=(1, 2), batch=2, steps=4)
             config.text.update(context=8, batch=2, steps=4)
@@ -112,7 +115,7 @@ class Comparison(Study):
         for arm, mixers in (self.mixers | baselines.baselines(config.model)).items():
             optional = arm not in (*self.mixers, *baselines.DEFAULT)
             # First, so that a mixer too large to match is refused before any training.
-            untrained = _model(config.model, mixers, BYTES, tied=False)
+            untrained = _model(config, mixers, BYTES, tied=False)
             cells.append(Cell(arm, untrained, conditions={"suite": COSTS}, optional=optional))
             for name, suite in SUITES.items():
                 *curriculum, (_, task) = stages[name]
@@ -120,7 +123,7 @@ class Comparison(Study):
                 cells.append(
                     Cell(
                         arm,
-                        _model(config.model, mixers, task.vocabulary, suite.tied),
+                        _model(config, mixers, task.vocabulary, suite.tied),
                         task,
                         sequence.recipe_of(ConfigDict(config.train.to_dict() | budget)),
                         conditions={"suite": name},
@@ -140,7 +143,7 @@ class Comparison(Study):
     def rehearse(self, cell: Cell, config: ConfigDict) -> None:
         try:
             if not cell.recipe:
-                variable_shapes(cast(Matched, cell.model))
+                require_decodable(cast(Matched, cell.model))
         except ValueError as error:
             raise InputError(f"arm {cell.arm!r}: {error}") from error
 
@@ -159,11 +162,13 @@ class Comparison(Study):
         return display.figures(results)
 
 
-def _model(model: ConfigDict, mixers: Any, vocabulary: int, tied: bool) -> Matched:
+def _model(config: ConfigDict, mixers: Any, vocabulary: int, tied: bool) -> Matched:
+    model = config.model
+    repeats = 1 if config.get("drop_repeated_layers") else model.layers
     return Matched(
         vocabulary,
         model.width,
-        [mixers] * model.layers if isinstance(mixers, Mixer) else mixers,
+        [mixers] * repeats if isinstance(mixers, Mixer) else mixers,
         model.mlp_ratio,
         norm="rms",
         tied=tied,

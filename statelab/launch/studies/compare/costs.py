@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
@@ -12,6 +13,7 @@ from ssm_hybrid.access import from_model
 from ssm_hybrid.model import Backbone
 from ssm_hybrid.stream import Stream
 from statelab.launch.studies.timing import seconds
+from statelab.launch.training.modes import in_mode, measuring
 from statelab.tasks.tokens import cross_entropy
 
 BUDGET = 0.2  # seconds, for each timing
@@ -24,7 +26,7 @@ def costs(model: Backbone, speed: ConfigDict) -> dict[str, float]:
     tokens = random.integers(0, model.vocabulary, (speed.batch, speed.length + 1), np.int32)
     variables = jax.tree.map(
         lambda x: jax.device_put(random.normal(0, 0.1, x.shape).astype(x.dtype)),
-        variable_shapes(model),
+        _start.eval_shape(model),
     )
     inner = {k: v for k, v in variables["params"].items() if k not in ("embedding", "head")}
     access = from_model(model)
@@ -34,7 +36,7 @@ def costs(model: Backbone, speed: ConfigDict) -> dict[str, float]:
     stream.reserve(speed.length)
 
     def decode() -> Any:
-        stream.position, stream.states = 1, model.empty(speed.batch, stream.room)
+        stream.position, stream.states = 1, jax.tree.map(jnp.zeros_like, stream.states)
         return stream.sample(key, DECODED)
 
     calls: dict[str, tuple[Any, int]] = {
@@ -52,13 +54,24 @@ def costs(model: Backbone, speed: ConfigDict) -> dict[str, float]:
     return found
 
 
-def variable_shapes(model: Backbone) -> Any:
-    return _start.eval_shape(model)
+def require_decodable(model: Backbone) -> None:
+    """Decoding is one compiled loop, whose state cannot change shape."""
+    empty = jax.eval_shape(lambda: model.empty(1, DECODED))
+    step = functools.partial(measuring, model)
+    _, after = jax.eval_shape(step, _start.eval_shape(model), np.zeros((1, 1), np.int32), empty)
+    for mixer, *states in zip(model.mixers, empty, after, strict=True):
+        before, now = (jax.tree.map(np.shape, state) for state in states)
+        if before != now:
+            raise ValueError(
+                f"{type(mixer).__name__} must keep the shapes that `empty` gives its state, "
+                f"{before}, and returns {now}; reserve room there for `length` tokens"
+            )
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _start(model: Backbone) -> Any:
-    return model.init(jax.random.key(0), np.zeros((1, 1), np.int32))
+    with in_mode(training=True):
+        return model.init(jax.random.key(0), np.zeros((1, 1), np.int32))
 
 
 @functools.partial(jax.jit, static_argnums=0)
