@@ -62,18 +62,23 @@ def rewrite(name: str, report: Report, versions: Iterable[str], docs: Path = DOC
         "\n".join(["```sh", *(f"statelab run {run}" for run in entry["runs"]), "```"]),
         _method(name, rows, versions),
         differences(entry["runs"]),
-        report.table.markdown().strip() * entry.get("summary", False),
         _claims(report, entry.get("claims", ".*")),
         *(pivot(pd.read_csv(table), **spec) for spec in entry.get("tables", ())),
     ]
+    _replace_block(page, name, parts)
+    if "summary" in entry:
+        _replace_block(docs / entry["summary"], name, [report.table.markdown().strip()])
+    for quote in entry.get("quotes", ()):
+        page = docs / quote["page"]
+        page.write_text(requoted(page.read_text(), kept, quote["text"], quote["figures"]))
+
+
+def _replace_block(page: Path, name: str, parts: Sequence[str]) -> None:
     block = "\n\n".join([f"<!-- {name} -->", *filter(None, parts), "<!-- end -->"])
     text, found = re.subn(f"(?s)<!-- {name} -->.*?<!-- end -->", lambda _: block, page.read_text())
     if not found:
         raise click.ClickException(f"{page} has no lines <!-- {name} --> and <!-- end -->")
     page.write_text(text)
-    for quote in entry.get("quotes", ()):
-        page = docs / quote["page"]
-        page.write_text(requoted(page.read_text(), kept, quote["text"], quote["figures"]))
 
 
 def pivot(

@@ -20,7 +20,7 @@ def test_a_swept_rate_is_a_column_and_a_figure_and_steps_are_never_picked(tmp_pa
     rows = report.rows.query("metric == 'error' and `train.lr` == 0.01")
     want = rows.groupby("train.steps")["value"].agg(["mean", "std", "size"])
     np.testing.assert_allclose(table[["error", "error sd", "error seeds"]], want)
-    shown = str(Score(*want.iloc[0, :2], 2))
+    shown = Score(*want.iloc[0, :2], 2).text(want["mean"].max())
     assert shown in capsys.readouterr().out and shown in report.body
     name = next(name for name in report.figures if name.startswith("search-train.lr"))
     assert (tmp_path / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
@@ -37,8 +37,8 @@ def test_arms_with_other_budgets_are_not_set_side_by_side(tmp_path):
 
 
 def test_a_dead_seed_stays_in_a_score():
-    assert str(Score.of([0.5, np.nan])) == "nan ± nan (2)"
-    assert str(Score.of([0.5])) == "0.500 (1)"
+    assert Score.of([0.5, np.nan]).text(1) == "nan ± nan (2)"
+    assert Score.of([0.5]).text(1) == "0.500 (1)"
 
 
 def test_a_name_stays_text():

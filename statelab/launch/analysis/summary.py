@@ -43,11 +43,12 @@ class Score:
         with np.errstate(all="ignore"):
             return cls(seeds.mean(), seeds.std(ddof=1) if len(seeds) > 1 else np.nan, len(seeds))
 
-    def __str__(self) -> str:
+    def text(self, largest: float) -> str:
+        """The largest mean in its column sets the digits."""
         if not self.sd > 0 and self.mean >= 2 and self.mean % 1 == 0:
             return number(self.mean)  # a count
-        style = ".3f" if self.mean == 0 or 0.01 <= abs(self.mean) < 100 else None
-        mean, sd = (format(x, style) if style else number(x) for x in (self.mean, self.sd))
+        fixed = largest == 0 or 0.01 <= largest < 100
+        mean, sd = (f"{x:.3f}" if fixed else number(x) for x in (self.mean, self.sd))
         return f"{mean}{f' ± {sd}' * (self.seeds > 1)} ({self.seeds})"
 
 
@@ -63,7 +64,8 @@ class Summary(NamedTuple):
 
     @property
     def rows(self) -> list[list[str]]:
-        return [[_text(record.get(name)) for name in self.header] for record in self.records]
+        columns = ([record.get(name) for record in self.records] for name in self.header)
+        return list(map(list, zip(*map(_texts, columns), strict=True)))
 
     def frame(self) -> pd.DataFrame:
         def flat(record: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -135,8 +137,13 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
-def _text(value: Any) -> str:
-    return "" if value is None else number(value) if isinstance(value, float) else str(value)
+def _texts(column: Sequence[Any]) -> Iterator[str]:
+    largest = np.fmax.reduce([abs(x.mean) for x in column if isinstance(x, Score)], initial=0)
+    for value in column:
+        if isinstance(value, Score):
+            yield value.text(largest)
+        else:
+            yield "" if value is None else number(value) if isinstance(value, float) else str(value)
 
 
 def _one_line(text: str) -> str:
