@@ -21,7 +21,9 @@ def pick_best(results: Results) -> tuple[Results, list[str]]:
         return results, []
     fixed = ["arm", *results.conditions, *(key for key in results.varied if key not in tuned)]
     chosen, notes = [], []
-    most = results.rows.drop_duplicates(fixed + tuned).groupby(fixed, dropna=False).size().max()
+    most = int(
+        results.rows.drop_duplicates(fixed + tuned).groupby(fixed, dropna=False).size().max()
+    )
     for where, part in split(results.rows, fixed):
         scores = [(_validation_loss(rows), values) for values, rows in split(part, tuned)]
         loss, values = min(scores, key=lambda score: score[0])
