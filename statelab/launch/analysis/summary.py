@@ -141,7 +141,7 @@ def _texts(column: Sequence[Any]) -> Iterator[str]:
     largest = np.fmax.reduce([abs(x.mean) for x in column if isinstance(x, Score)], initial=0)
     for value in column:
         if isinstance(value, Score):
-            yield value.text(largest)
+            yield value.text(float(largest))
         else:
             yield "" if value is None else number(value) if isinstance(value, float) else str(value)
 
