@@ -167,8 +167,7 @@ def build_report(
 
     with drawing_arms([*study.arm_meanings, *results.rows["arm"]]):
         images = [*_images(best, study.figures, study.compared), *_images(best, loss_figures, ())]
-        searches = dataclasses.replace(results, tuned=best.tuned)
-        images += _images(searches, search_figures, best.tuned)
+        images += _images(results, search_figures, results.tuned)
     for image in images:
         for suffix, content in image.files.items():
             write_file(folder / "figures" / f"{image.name}.{suffix}", content)

@@ -14,7 +14,7 @@ from statelab.launch.usercode.owners import is_statelab
 
 
 def require_sound_mixers(models: Iterable[Any]) -> None:
-    """The built-in mixers are left to the tests, which check each."""
+    """The built-in mixers are skipped: the tests feed each of them in pieces and whole."""
     found = [pair for model in models for pair in _mixers(model, ())]
     for index, (mixer, width) in enumerate(found):
         if is_statelab(type(mixer).__module__):
